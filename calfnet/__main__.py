@@ -1,0 +1,3 @@
+from calfnet.cli import main
+
+main(prog_name="calfnet")

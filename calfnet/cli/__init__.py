@@ -1,0 +1,50 @@
+"""The `calfnet` command. Commands import their work when they run, so `--help` is instant."""
+
+import importlib
+from typing import Any
+
+import click
+
+from calfnet.errors import CalfnetError
+
+# Each command is the function of the same name in a module of this package.
+COMMANDS = {
+    "data": "data",
+    "down": "services",
+    "eval": "models",
+    "export": "export",
+    "info": "models",
+    "promote": "registry",
+    "prune": "training",
+    "sweep": "sweep",
+    "train": "training",
+    "ui": "services",
+    "up": "services",
+}
+
+
+class Commands(click.Group):
+    """Finds commands by name, and turns a `CalfnetError` into one line and exit status 1."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"calfnet.cli.{COMMANDS[cmd_name]}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CalfnetError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="calfnet")
+def main() -> None:
+    """Make small, fast detectors of calf behaviour and cow mounting.
+
+    Example: calfnet sweep --data barn/data.yaml
+    """

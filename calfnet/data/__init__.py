@@ -1,0 +1,1 @@
+"""Label formats, checks, splits, frames from video and the synthetic pen."""

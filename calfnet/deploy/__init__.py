@@ -1,0 +1,1 @@
+"""Exports and the runtimes that open them."""

@@ -1,0 +1,29 @@
+"""Progress on standard error: a bar on a terminal, an occasional line in a job's log."""
+
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+
+def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
+    """Yield `items`, showing how far the work is and the time left once it has taken a while."""
+    if sys.stderr.isatty():
+        return tqdm(items, label, total, leave=False, delay=1)
+    return tqdm(
+        items,
+        label,
+        total,
+        delay=20,
+        mininterval=20,
+        maxinterval=60,
+        bar_format="{desc}: {n_fmt}/{total_fmt}, {remaining} left\n",
+    )
+
+
+def say(message: str) -> None:
+    """Tell the user something without disturbing standard output or a progress bar."""
+    tqdm.write(message, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Channel scores, budgets, the cut and the refit."""

@@ -1,0 +1,1 @@
+"""Local Ray, MLflow and SeaweedFS servers."""

@@ -1,0 +1,1 @@
+"""Recipes, stages and the search on Ray Tune and Optuna."""

@@ -1,0 +1,1 @@
+"""The one loop behind dense, sparsity and fine-tune stages."""
