@@ -1,5 +1,14 @@
 """The one exception that commands show as a message rather than a traceback."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class CalfnetError(Exception):
     """A fault that the user can mend. The message says what was found, where, and what to do."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The end of a sentence about an unknown word: a suggestion if one is close, else a stop."""
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {matches[0]!r}?" if matches else "."

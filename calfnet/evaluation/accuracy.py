@@ -1,0 +1,122 @@
+"""mAP, overall, by class and by slice, with Ultralytics' matching and integration."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from ultralytics.engine.validator import BaseValidator
+from ultralytics.utils.metrics import ap_per_class, box_iou
+
+from calfnet.data.dataset import Sample
+from calfnet.data.decoded import Frames
+from calfnet.errors import CalfnetError
+from calfnet.evaluation.predictor import Predictor, detect_frames
+from calfnet.progress import progress
+
+# mAP integrates over all thresholds, so detections are kept down to this one.
+LOWEST_CONFIDENCE = 0.001
+IOU_THRESHOLDS = torch.linspace(0.5, 0.95, 10)
+# Small batches stay in the CPU's cache.
+BATCH = 8
+
+
+class Matches(NamedTuple):
+    """One image's detections, matched to its labels. Any set of these can be scored."""
+
+    sample: Sample
+    correct: np.ndarray
+    """Detections x IoU thresholds."""
+    confidence: np.ndarray
+    predicted: np.ndarray
+    actual: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassScores:
+    boxes: int
+    map50: float
+    map50_95: float
+    precision: float
+    recall: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """Means over the classes that have boxes. Precision and recall are at the best mean F1."""
+
+    images: int
+    map50: float
+    map50_95: float
+    precision: float
+    recall: float
+    classes: dict[str, ClassScores]
+
+
+def match(predictor: Predictor, samples: Sequence[Sample], classes: Sequence[str]) -> list[Matches]:
+    """Run a model over labelled images. `classes` names their labels; names pair the two up."""
+    if not samples:
+        raise CalfnetError("there are no images to score in that split.")
+    unknown = [name for name in classes if name not in predictor.classes]
+    if unknown:
+        raise CalfnetError(
+            f"the data has classes that the model does not know: {', '.join(unknown)}."
+            f" The model's are {', '.join(predictor.classes)}."
+        )
+    labels = torch.tensor([classes.index(n) if n in classes else -1 for n in predictor.classes])
+    frames = Frames(samples, predictor.imgsz, predictor.shape)
+    validator = SimpleNamespace(iouv=IOU_THRESHOLDS)
+    matches = []
+    for start in progress(range(0, len(frames), BATCH), "scoring"):
+        indices = range(len(frames))[start : start + BATCH]
+        detections = detect_frames(predictor, frames.read(indices), LOWEST_CONFIDENCE)
+        for index, found in zip(indices, detections, strict=True):
+            truth = torch.from_numpy(frames.boxes[index])
+            predicted = labels[found[:, 5].long()]
+            correct = torch.zeros((len(found), len(IOU_THRESHOLDS)), dtype=torch.bool)
+            if len(truth) and len(found):
+                overlaps = box_iou(truth[:, 1:], found[:, :4])
+                correct = BaseValidator.match_predictions(
+                    validator, predicted, truth[:, 0], overlaps
+                )
+            columns = (correct, found[:, 4], predicted, truth[:, 0])
+            matches.append(Matches(samples[index], *(column.numpy() for column in columns)))
+    return matches
+
+
+def score(matches: Sequence[Matches], classes: Sequence[str]) -> Scores:
+    """The scores of a set of images."""
+    correct, confidence, predicted, actual = (
+        np.concatenate(column) for column in list(zip(*matches, strict=True))[1:]
+    )
+    _, _, precision, recall, _, ap, present, *_ = ap_per_class(
+        correct, confidence, predicted, actual
+    )
+    columns = {"map50": ap[:, 0], "map50_95": ap.mean(1), "precision": precision, "recall": recall}
+    return Scores(
+        images=len(matches),
+        **{name: float(column.sum() / max(len(present), 1)) for name, column in columns.items()},
+        classes={
+            classes[label]: ClassScores(
+                boxes=int((actual == label).sum()),
+                **{name: float(column[row]) for name, column in columns.items()},
+            )
+            for row, label in enumerate(present)
+        },
+    )
+
+
+def slices(matches: Sequence[Matches]) -> dict[str, list[Matches]]:
+    """Images by condition, under names such as `lighting/night` and `occlusion/heavy`."""
+    groups: dict[str, list[Matches]] = {}
+    for item in matches:
+        groups.setdefault(f"lighting/{item.sample.lighting}", []).append(item)
+        groups.setdefault(f"occlusion/{item.sample.occlusion}", []).append(item)
+    return dict(sorted(groups.items()))
+
+
+def evaluate(predictor: Predictor, samples: Sequence[Sample], classes: Sequence[str]) -> Scores:
+    """Match, then score."""
+    return score(match(predictor, samples, classes), classes)

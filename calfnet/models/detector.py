@@ -1,0 +1,56 @@
+"""A network together with what is needed to use it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from ultralytics.nn.tasks import DetectionModel
+from ultralytics.utils.torch_utils import get_flops
+
+from calfnet.models.architectures import blueprint_of, build_network
+
+# The size at which the papers, and Ultralytics, quote FLOPs.
+REFERENCE_SIZE = 640
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detector:
+    """A dense or pruned detector. Functions that take one return another and leave it unchanged."""
+
+    network: DetectionModel
+    """On the CPU, in evaluation mode, with BatchNorm not fused. It takes RGB from 0 to 1."""
+    architecture: str
+    classes: tuple[str, ...]
+    imgsz: int
+    """The longer side of its input, in pixels."""
+    synthetic: bool = False
+    """Whether it was last trained on generated data."""
+
+    def copy(self) -> Self:
+        return replace(self, network=copy.deepcopy(self.network))
+
+
+def new_detector(
+    architecture: str, classes: Sequence[str], imgsz: int = REFERENCE_SIZE, seed: int = 0
+) -> Detector:
+    """An untrained detector whose random weights follow from `seed`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        network = build_network(blueprint_of(architecture), len(classes))
+    return Detector(network=network, architecture=architecture, classes=tuple(classes), imgsz=imgsz)
+
+
+def fused(network: DetectionModel) -> DetectionModel:
+    """A copy for inference, with BatchNorm folded into the convolutions."""
+    return copy.deepcopy(network).eval().fuse(verbose=False)
+
+
+def size_of(detector: Detector) -> dict[str, float]:
+    """`params` and `gflops` of the fused network at 640 x 640, counted as Ultralytics counts."""
+    network = fused(detector.network)
+    return {
+        "params": sum(parameter.numel() for parameter in network.parameters()),
+        "gflops": get_flops(network, REFERENCE_SIZE),
+    }
