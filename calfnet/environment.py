@@ -1,7 +1,17 @@
 """Where calfnet keeps its files, and the settings that libraries read when they are imported."""
 
 import os
+import sys
 from pathlib import Path
+
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",  # boto3 and pyarrow; "false" allows instance roles
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "YOLO_AUTOINSTALL": "false",
+    "YOLO_OFFLINE": "true",
+    "YOLO_VERBOSE": "false",
+}
 
 
 def home() -> Path:
@@ -10,9 +20,12 @@ def home() -> Path:
 
 
 def keep_libraries_offline() -> None:
-    """Turn off telemetry and auto-installs. Child processes inherit the settings."""
-    os.environ.setdefault("YOLO_OFFLINE", "true")
-    os.environ.setdefault("YOLO_AUTOINSTALL", "false")
-    os.environ.setdefault("YOLO_VERBOSE", "false")
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    """Turn off telemetry, auto-installs and cloud metadata requests, unless the user set them.
+
+    Child processes inherit the settings.
+    """
+    for name, value in OFFLINE.items():
+        os.environ.setdefault(name, value)
+    os.environ.setdefault("YOLO_CONFIG_DIR", str(home() / "cache"))
+    # OpenVINO reports its own import and has no switch for that, but does without this module.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]

@@ -1,0 +1,152 @@
+"""The object store: the same few operations on a folder or an S3 bucket."""
+
+import os
+import shutil
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from io import BytesIO
+from pathlib import Path
+from typing import BinaryIO
+
+from calfnet.environment import home
+from calfnet.errors import CalfnetError
+from calfnet.files import replacing
+from calfnet.store.servers import recorded_server
+
+LOCAL_BUCKET = "calfnet-up"
+"""The bucket of `calfnet up --s3`."""
+
+
+class MissingObjectError(CalfnetError):
+    """The store holds nothing under a key."""
+
+
+class Store(ABC):
+    """Objects under keys such as `a/b.json`. Writes are atomic, and threads may share a store."""
+
+    uri: str
+    shared: bool
+    """Whether other machines see the same objects."""
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        """Only the address travels to a worker, which finds its own credentials."""
+        return open_store, (self.uri,)
+
+    def check(self) -> None:
+        """Write, read and delete an object, to fail before the work rather than after it."""
+        key = f"check-{uuid.uuid4().hex}"
+        self.write(key, b"calfnet")
+        self.read(key)
+        self.delete([key])
+
+    def put(self, key: str, path: Path) -> None:
+        with Path(path).open("rb") as source:
+            self._upload(key, source)
+
+    def write(self, key: str, content: bytes) -> None:
+        self._upload(key, BytesIO(content))
+
+    def get(self, key: str, path: Path) -> None:
+        with replacing(Path(path)) as draft, draft.open("wb") as target:
+            self._download(key, target)
+
+    def read(self, key: str) -> bytes:
+        content = BytesIO()
+        self._download(key, content)
+        return content.getvalue()
+
+    def keys(self, prefix: str = "") -> list[str]:
+        """All keys that start with `prefix`, sorted."""
+        # SeaweedFS drops keys between pages unless it is asked for a whole folder.
+        folder = prefix.rpartition("/")[0]
+        found = self._keys_under(f"{self._checked(folder)}/" if folder else "")
+        return sorted(key for key in found if key.startswith(prefix))
+
+    @abstractmethod
+    def exists(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """Remove those of `keys` that exist."""
+
+    @abstractmethod
+    def _keys_under(self, folder: str) -> list[str]: ...
+
+    @abstractmethod
+    def _upload(self, key: str, source: BinaryIO) -> None: ...
+
+    @abstractmethod
+    def _download(self, key: str, target: BinaryIO) -> None: ...
+
+    def _missing(self, key: str) -> MissingObjectError:
+        return MissingObjectError(f"The store {self.uri} has no object {key}.")
+
+    @staticmethod
+    def _checked(key: str) -> str:
+        if {"", ".", ".."} & set(key.split("/")):
+            raise CalfnetError(f"{key!r} cannot name an object: a part of it is empty, . or ..")
+        return key
+
+
+class FolderStore(Store):
+    shared = False
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.uri = str(root)
+
+    def exists(self, key: str) -> bool:
+        with self._explained():
+            return self._path(key).is_file()
+
+    def _keys_under(self, folder: str) -> list[str]:
+        return [
+            Path(parent, name).relative_to(self._root).as_posix()
+            for parent, _, names in os.walk(self._root / folder)
+            for name in names
+            if not fnmatch(name, ".*.draft")
+        ]
+
+    def delete(self, keys: Iterable[str]) -> None:
+        with self._explained():
+            for key in keys:
+                self._path(key).unlink(missing_ok=True)
+
+    def _upload(self, key: str, source: BinaryIO) -> None:
+        with self._explained(), replacing(self._path(key)) as draft, draft.open("wb") as target:
+            shutil.copyfileobj(source, target)
+
+    def _download(self, key: str, target: BinaryIO) -> None:
+        if not self.exists(key):
+            raise self._missing(key)
+        with self._explained(), self._path(key).open("rb") as source:
+            shutil.copyfileobj(source, target)
+
+    def _path(self, key: str) -> Path:
+        return self._root / self._checked(key)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CalfnetError(
+                f"Cannot use the store {self.uri}: {error}. "
+                "Set CALFNET_STORE to a folder that you can write, with room to spare."
+            ) from error
+
+
+def open_store(uri: str | None = None) -> Store:
+    """The store at `uri`, else at CALFNET_STORE, else that of `calfnet up --s3`, else a folder."""
+    default = f"s3://{LOCAL_BUCKET}/store" if recorded_server("s3") else str(home() / "store")
+    uri = uri or os.environ.get("CALFNET_STORE") or default
+    if uri.startswith("s3://"):
+        from calfnet.store.s3 import S3Store
+
+        return S3Store(uri)
+    if "://" in uri:
+        raise CalfnetError(f"The store {uri} is neither a folder nor s3://bucket/prefix.")
+    return FolderStore(Path(uri).expanduser().resolve())

@@ -1,0 +1,99 @@
+"""Every test gets a home of its own, no service of the developer's, and real servers on request."""
+
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+pytest_plugins = ["tests.scenes"] if Path(__file__).with_name("scenes.py").exists() else []
+
+# This runs before calfnet is imported. Ray keeps a token under HOME, and its sockets need a
+# short path.
+SESSION = tempfile.TemporaryDirectory(prefix="calf", dir="/tmp", ignore_cleanup_errors=True)
+for name in list(os.environ):
+    if name.startswith(("AWS_", "CALFNET_", "MLFLOW_", "RAY_", "YOLO_")):
+        del os.environ[name]
+os.environ.update(HOME=SESSION.name, RAY_TMPDIR=SESSION.name, CALFNET_HOME=f"{SESSION.name}/home")
+
+
+def pytest_unconfigure():
+    SESSION.cleanup()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def calfnet_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("CALFNET_HOME", str(home))
+    return home
+
+
+def serve(make_launch, home):
+    """Run a server of `calfnet up` in a home of its own, so that no test finds it unasked."""
+    from calfnet.services.processes import start, stop
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CALFNET_HOME", str(home))
+        (server,) = start(make_launch())
+    yield server
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CALFNET_HOME", str(home))
+        stop(server, grace_seconds=0)
+
+
+@pytest.fixture(scope="session")
+def seaweed_server(tmp_path_factory):
+    from calfnet.services.seaweed import seaweed_launch
+
+    yield from serve(seaweed_launch, tmp_path_factory.mktemp("seaweed"))
+
+
+@pytest.fixture(scope="session")
+def s3_bucket(seaweed_server):
+    from calfnet.store.s3 import PATIENT, local_client
+
+    local_client(seaweed_server, PATIENT).create_bucket(Bucket="tests")
+    return "tests"
+
+
+@pytest.fixture
+def s3_uri(seaweed_server, s3_bucket, monkeypatch):
+    """An empty prefix on SeaweedFS, which the standard AWS variables reach."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", seaweed_server.url)
+    for name, key in seaweed_server.details.items():
+        monkeypatch.setenv(name.upper(), key)
+    return f"s3://{s3_bucket}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path_factory, monkeypatch):
+    """An empty store of each kind, which CALFNET_STORE names."""
+    from calfnet.store.objects import open_store
+
+    is_s3 = request.param == "s3"
+    uri = request.getfixturevalue("s3_uri") if is_s3 else tmp_path_factory.mktemp("store")
+    monkeypatch.setenv("CALFNET_STORE", str(uri))
+    return open_store()
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    from calfnet.services.mlflow_server import mlflow_launch
+
+    yield from serve(mlflow_launch, tmp_path_factory.mktemp("mlflow"))
+
+
+@pytest.fixture
+def mlflow_uri(mlflow_server, monkeypatch):
+    """The session's MLflow server, which MLFLOW_TRACKING_URI names."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.url)
+    return mlflow_server.url
