@@ -1,10 +1,17 @@
 """The one dataset type that every reader produces and every stage consumes."""
 
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 class Box(NamedTuple):
@@ -46,6 +53,35 @@ class Dataset:
     classes: tuple[str, ...]
     samples: tuple[Sample, ...]
     synthetic: bool = False
+    left_out: tuple[Sample, ...] = ()
+    """Images that would leak between splits. Nothing trains or is scored on them."""
 
     def split(self, name: Split) -> tuple[Sample, ...]:
         return tuple(sample for sample in self.samples if sample.split == name)
+
+    @cached_property
+    def version(self) -> str:
+        """A hash of the content, wherever the files lie and whatever they are called."""
+        rows = ((*_content(s), s.split, s.recording, s.lighting, s.occlusion) for s in self.samples)
+        return _hash(chain([(self.classes, self.synthetic)], rows))
+
+
+def count_boxes(classes: Sequence[str], samples: Iterable[Sample]) -> dict[str, int]:
+    counts = Counter(box.label for sample in samples for box in sample.boxes)
+    return {name: counts[label] for label, name in enumerate(classes)}
+
+
+def fingerprint(samples: Sequence[Sample]) -> str:
+    """A hash of these images and their boxes, in order."""
+    return _hash(map(_content, samples))
+
+
+def _content(sample: Sample) -> tuple[Any, ...]:
+    return sample.digest, [(int(label), *map(float, corners)) for label, *corners in sample.boxes]
+
+
+def _hash(rows: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(json.dumps(row).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,174 @@
+"""From label exports to one checked, split dataset, with every problem that was found."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from calfnet.data.boxes import place_boxes
+from calfnet.data.classes import unify_classes
+from calfnet.data.dataset import SPLITS, Dataset, Sample, Split
+from calfnet.data.formats import read_export
+from calfnet.data.formats.export import Export
+from calfnet.data.inspection import inspect
+from calfnet.data.problems import Problem, summarise
+from calfnet.data.recordings import time_order
+from calfnet.data.slices import estimate_occlusion
+from calfnet.data.splits import Splitter
+from calfnet.data.table import TABLE_NAME, apply_table
+from calfnet.data.threads import in_threads
+from calfnet.errors import CalfnetError
+from calfnet.progress import say
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What the user has decided about their labels."""
+
+    label_format: str | None = None
+    """Needed only where a folder holds several."""
+    rename: Mapping[str, str] = field(default_factory=dict)
+    """Old class name to new. Two classes with one new name are merged."""
+    drop: Sequence[str] = ()
+    """Classes whose boxes become background."""
+    table: Path | None = None
+    """A CSV of images, by default the images.csv at the top of each source."""
+    unlabelled: Literal["error", "background", "skip"] = "error"
+    """What an image without a label file is."""
+    skip_bad: bool = False
+    """Leave out the images that have errors, rather than stop."""
+    resplit: bool = False
+    """Disregard both the supplied split and any earlier one."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    dataset: Dataset
+    """Without the images that have errors."""
+    problems: list[Problem]
+
+    def trusted(self) -> Dataset:
+        """The dataset, once the user has been told what was mended. Errors raise."""
+        self.refuse_errors()
+        for line in summarise(self.problems):
+            say(f"Note: {line}.")
+        return self.dataset
+
+    def refuse_errors(self) -> None:
+        if errors := summarise(p for p in self.problems if p.severity == "error"):
+            raise CalfnetError(
+                "\n".join(f"{error}." for error in errors)
+                + "\n`calfnet data check` lists every problem. Mend them, or leave those images "
+                "out with `calfnet data import --skip-bad`."
+            )
+        if not any(sample.boxes for sample in self.dataset.samples):
+            raise CalfnetError("The dataset has no labels: not one usable image has a box.")
+
+
+def check_dataset(
+    sources: Sequence[Path], choices: Choices, record: Mapping[str, Split]
+) -> Checked:
+    """Read, check, merge and split. `record` is an earlier version's `split_record`."""
+    exports = _read(sources, choices)
+    names = chain.from_iterable(export.classes for export in exports)
+    classes, labels = unify_classes(names, choices.rename, choices.drop)
+    usable = [item for export in exports for item in _usable(export, labels)]
+    usable.sort(key=lambda item: (time_order(item[0].name), item[0].digest, item[0].name))
+    problems = [problem for export in exports for problem in export.problems]
+    if choices.skip_bad:
+        problems = [_skipped(p) if p.severity == "error" else p for p in problems]
+    if not usable:
+        return Checked(Dataset(classes=classes, samples=()), problems)
+    samples, thumbnails, supplied = zip(*usable, strict=True)
+    if choices.resplit:
+        supplied, record = (None,) * len(samples), {}
+    splitter = Splitter(samples, thumbnails)
+    dataset = splitter.split(classes, supplied, record)
+    return Checked(dataset, [*problems, *splitter.problems, *_shortages(dataset)])
+
+
+def _read(sources: Sequence[Path], choices: Choices) -> list[Export]:
+    if len({source.resolve() for source in sources}) < len(sources):
+        raise CalfnetError("A source is named twice. Name each once.")
+    exports, seen = [], Counter[str]()
+    for source in sources:
+        # The colon keeps a source's name out of its recordings', which may span sources.
+        title = source.absolute().parent.name if source.suffix in (".yaml", ".yml") else source.name
+        seen[title] += 1
+        prefix = f"{title}{seen[title] if seen[title] > 1 else ''}:/" if len(sources) > 1 else ""
+        export = read_export(source, choices.label_format, prefix)
+        _settle_unlabelled(export, choices)
+        exports.append(export)
+        tables = [f for f in export.folder.files if f.name.lower() == TABLE_NAME]
+        for table in tables if choices.table is None else []:
+            export.problems += apply_table(table, export.folder, export.entries)
+    if choices.table:
+        entries = [entry for export in exports for entry in export.entries]
+        exports[0].problems += apply_table(choices.table, exports[0].folder, entries)
+    return exports
+
+
+def _settle_unlabelled(export: Export, choices: Choices) -> None:
+    for entry in export.unlabelled:
+        if choices.unlabelled == "background":
+            export.entries.append(entry)
+            export.note(entry, "missing labels", "no labels, so taken as background")
+        elif choices.unlabelled == "skip" or choices.skip_bad:
+            export.note(entry, "missing labels", "no labels, so left out")
+        else:
+            message = (
+                "no label file. If such images show no animal, import with `--unlabelled "
+                "background`; if they were never labelled, with `--unlabelled skip`"
+            )
+            export.error(entry, "missing labels", message)
+
+
+def _usable(
+    export: Export, labels: Mapping[str, int]
+) -> Iterator[tuple[Sample, np.ndarray, Split | None]]:
+    """Each sound image, with its thumbnail and its supplied split."""
+    entries = [entry for entry in export.entries if not entry.faulty]
+    paths = [entry.image for entry in entries]
+    inspected = in_threads(inspect, paths, "Checking images", min(8, os.cpu_count() or 1))
+    for image, entry in zip(inspected, entries, strict=True):
+        if isinstance(image, str):
+            export.problems.append(Problem("error", "bad image", image, entry.name))
+            continue
+        boxes = place_boxes(export, entry, image, labels)
+        if not entry.faulty:
+            sample = Sample(
+                name=entry.name,
+                path=entry.image,
+                digest=image.digest,
+                width=image.width,
+                height=image.height,
+                boxes=boxes,
+                split="train",
+                recording=entry.recording or "",
+                lighting=entry.lighting or image.lighting,
+                occlusion=entry.occlusion or estimate_occlusion(boxes),
+            )
+            yield sample, image.thumbnail, entry.split
+
+
+def _skipped(problem: Problem) -> Problem:
+    return replace(problem, severity="note", message=f"{problem.message}; left out")
+
+
+def _shortages(dataset: Dataset) -> Iterator[Problem]:
+    """Splits, and classes within them, that have nothing to train on or to score."""
+    present = {box.label for sample in dataset.samples for box in sample.boxes}
+    for split in SPLITS:
+        samples = dataset.split(split)
+        absent = present - {box.label for sample in samples for box in sample.boxes}
+        if not samples:
+            message = f"{split} has no images: add recordings, or import with `--resplit`"
+            yield Problem("note", f"empty {split}", message)
+        elif absent:
+            names = ", ".join(dataset.classes[label] for label in sorted(absent))
+            yield Problem("note", f"class not in {split}", f"{split} has no box of {names}")

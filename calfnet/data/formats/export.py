@@ -1,0 +1,105 @@
+"""Labels as a tool wrote them, before any image has been opened."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from calfnet.data.dataset import Split
+from calfnet.data.formats.folder import Folder
+from calfnet.data.problems import Problem
+
+
+class Shape(NamedTuple):
+    """A box that still has its class's name and its place in the label file."""
+
+    name: str
+    left: float
+    top: float
+    right: float
+    bottom: float
+    line: int | None = None
+
+
+def enclose(name: str, points: Sequence[float], line: int | None) -> Shape:
+    """The box around x, y, x, y..."""
+    xs, ys = points[::2], points[1::2]
+    return Shape(name, min(xs), min(ys), max(xs), max(ys), line)
+
+
+def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
+    """The image size that a label file gives, if it gives one."""
+    try:
+        return round(float(width)), round(float(height))
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+@dataclass(kw_only=True, slots=True)
+class Entry:
+    """One image and what the labels say of it."""
+
+    image: Path
+    name: str
+    label_file: str
+    shapes: list[Shape] = field(default_factory=list)
+    relative: bool = False
+    """Whether coordinates are shares of the image's size, rather than pixels."""
+    stated_size: tuple[int, int] | None = None
+    split: Split | None = None
+    recording: str | None = None
+    lighting: str | None = None
+    occlusion: str | None = None
+    faulty: bool = False
+
+
+@dataclass
+class Export:
+    """What a reader found in one folder."""
+
+    folder: Folder
+    classes: list[str] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    unlabelled: list[Entry] = field(default_factory=list)
+    """Images that no label file mentions: perhaps an empty pen, perhaps forgotten."""
+    problems: list[Problem] = field(default_factory=list)
+
+    def entry(self, image: Path, label_file: Path, split: Split | None = None) -> Entry:
+        """Add an image, in `split` or else the split that its folder is named after."""
+        name = self.folder.name
+        split = split or self.folder.split_of(image)
+        entry = Entry(image=image, name=name(image), label_file=name(label_file), split=split)
+        self.entries.append(entry)
+        return entry
+
+    def named_entry(
+        self, written: str, label_file: Path, line: int | None, split: Split | None
+    ) -> Entry:
+        """Add the image that a label file names. A missing one is an error."""
+        image = self.folder.find_image(written, label_file, split)
+        entry = self.entry(image or self.folder.root / written, label_file, split)
+        if image is None:
+            message = f"labels {written!r}, but the folder has no one image of that name"
+            self.error(entry, "missing image", message, line)
+        return entry
+
+    def pair(self, images: Sequence[Path], label_files: Sequence[Path]) -> dict[Path, Path]:
+        """Match one label file to each image, and record what is left over on either side."""
+        pairs = self.folder.pair(images, label_files)
+        self.add_unlabelled(image for image in images if image not in pairs)
+        for file in sorted(set(label_files) - set(pairs.values())):
+            message = "no one image has this label file's name"
+            self.problems.append(Problem("error", "missing image", message, self.folder.name(file)))
+        return pairs
+
+    def add_unlabelled(self, images: Iterable[Path]) -> None:
+        for image in images:
+            name, split = self.folder.name(image), self.folder.split_of(image)
+            self.unlabelled.append(Entry(image=image, name=name, label_file=name, split=split))
+
+    def error(self, entry: Entry, kind: str, message: str, line: int | None = None) -> None:
+        entry.faulty = True
+        self.problems.append(Problem("error", kind, message, entry.label_file, line))
+
+    def note(self, entry: Entry, kind: str, message: str, line: int | None = None) -> None:
+        self.problems.append(Problem("note", kind, message, entry.label_file, line))

@@ -1,0 +1,73 @@
+"""The text lists that come with YOLO and VOC exports: class names, and images by split."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from calfnet.data.dataset import SPLITS, Split
+from calfnet.data.formats.export import Export
+from calfnet.data.formats.folder import Folder, split_named, with_suffix
+from calfnet.data.problems import Problem
+
+CLASS_LISTS = {"classes.txt", "predefined_classes.txt", "_classes.txt", "labels.txt"}
+
+
+def class_lists(folder: Folder) -> list[Path]:
+    return [
+        file
+        for file in folder.files
+        if file.name.lower() in CLASS_LISTS or file.suffix.lower() in (".names", ".labels")
+    ]
+
+
+def split_lists(folder: Folder) -> list[Path]:
+    """train.txt and its kin. trainval.txt counts only where nothing divides it."""
+    lists = [
+        file
+        for file in with_suffix(folder.files, ".txt")
+        if split_named(file.stem)
+        and file.parent.name not in ("Segmentation", "Layout", "Action")
+        and not folder.find_image(file.stem, file)
+        and file.stem.isalpha()
+    ]
+    divided = {file.parent for file in lists if file.stem.lower() == "train"}
+    return [f for f in lists if f.stem.lower() != "trainval" or f.parent not in divided]
+
+
+def listed_splits(export: Export) -> dict[Path, Split]:
+    """The split of each image that a list in the folder names."""
+    folder = export.folder
+    members: dict[Split, list[Path]] = {split: [] for split in SPLITS}
+    for file in split_lists(folder):
+        split = split_named(file.stem) or "train"
+        for number, line in folder.read_lines(file):
+            if image := folder.find_image(line, file, split):
+                members[split].append(image)
+            else:
+                export.problems.append(missing_from_list(folder.name(file), number, line))
+    return one_split_each(export, members)
+
+
+def missing_from_list(file: str, number: int, line: str) -> Problem:
+    message = f"lists {line!r}, but the folder has no one image of that name"
+    return Problem("error", "missing image", message, file, number)
+
+
+def one_split_each(export: Export, members: Mapping[Split, Sequence[Path]]) -> dict[Path, Split]:
+    """An image that is listed for two splits is kept for the later one.
+
+    When that would empty train, as `train: images` with `val: images` does, there is no split.
+    """
+    splits = {image: split for split in SPLITS for image in members[split]}
+    for split in SPLITS:
+        for image in _moved(members[split], splits, split):
+            message = f"listed for both {split} and {splits[image]}, so not used for {split}"
+            export.problems.append(
+                Problem("note", "listed twice", message, export.folder.name(image))
+            )
+    if members["train"] and "train" not in splits.values():
+        return dict.fromkeys(splits, "train")
+    return splits
+
+
+def _moved(images: Iterable[Path], splits: Mapping[Path, Split], split: Split) -> list[Path]:
+    return [image for image in images if splits[image] != split]

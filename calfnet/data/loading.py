@@ -1,0 +1,34 @@
+"""A dataset straight from the user's files, which keeps its split from one use to the next."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from calfnet.data.checking import Choices, check_dataset
+from calfnet.data.dataset import Dataset, Split
+from calfnet.data.splits import split_record
+from calfnet.environment import home
+from calfnet.files import replacing
+
+
+def load_dataset(source: Path) -> Dataset:
+    """A folder, zip or data.yaml as a dataset that can be trusted. Says what it mended."""
+    record = remembered_split(source)
+    dataset = check_dataset([source], Choices(), record).trusted()
+    if (grown := record | split_record(dataset)) != record:
+        with replacing(_record_file(source)) as draft:
+            draft.write_text(json.dumps(grown))
+    return dataset
+
+
+def remembered_split(source: Path) -> dict[str, Split]:
+    """The `split_record` of all that this machine has loaded from `source`."""
+    file = _record_file(source)
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def _record_file(source: Path) -> Path:
+    place = source.resolve()
+    place = place.parent if place.suffix.lower() in (".yaml", ".yml") else place
+    return home() / "splits" / f"{hashlib.sha256(os.fsencode(place)).hexdigest()[:16]}.json"

@@ -1,0 +1,220 @@
+"""Splits that do not leak: a supplied one is checked and mended, and any other is made by group."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, pairwise
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from calfnet.data.balance import deal
+from calfnet.data.dataset import SPLITS, Dataset, Sample, Split
+from calfnet.data.problems import Problem
+from calfnet.data.recordings import find_recordings
+from calfnet.data.twins import TwinFinder
+
+# Splits are numbers here. Where two must give up an image, the lower one does.
+UNKNOWN, TRAIN, VAL, TEST = -1, 0, 1, 2
+WIDE_LEAK = 0.1  # Of the validation and test images; two are never a wide leak.
+SHORTEST_BLOCK = 10  # Fewer frames in a row are strays, not a block of time.
+BLOCKS = 7  # A seventh of a long recording is about a validation split's share.
+
+
+def split_record(dataset: Dataset) -> dict[str, Split]:
+    """What a later, larger dataset needs in order to leave these images in their splits."""
+    record, by_recording = {}, defaultdict(set)
+    for sample in dataset.samples + dataset.left_out:
+        record[_image_key(sample)] = sample.split
+        by_recording[sample.recording].add(sample.split)
+    return record | {name: some.pop() for name, some in by_recording.items() if len(some) == 1}
+
+
+def _image_key(sample: Sample) -> str:
+    return f"{sample.digest[:16]} {sample.name.rpartition('/')[2]}"
+
+
+class Splitter:
+    """Finds the recordings and the split of `samples`, which are in order of time."""
+
+    def __init__(self, samples: Sequence[Sample], thumbnails: Sequence[np.ndarray]) -> None:
+        self.problems: list[Problem] = []
+        self._samples = samples
+        self._recordings = find_recordings(samples, thumbnails)
+        self._recording_of = np.zeros(len(samples), int)
+        for number, recording in enumerate(self._recordings):
+            self._recording_of[recording.frames] = number
+        self._twins = TwinFinder(samples, thumbnails)
+
+    def split(
+        self,
+        classes: tuple[str, ...],
+        supplied: Sequence[Split | None],
+        record: Mapping[str, Split],
+    ) -> Dataset:
+        """Keep the `supplied` split if it is sound, else the earlier one in `record`."""
+        splits = self._mended(_numbers(supplied))
+        gaps: set[int] = set()
+        if (splits == UNKNOWN).any():
+            earlier = _numbers([record.get(_image_key(sample)) for sample in self._samples])
+            for recording in self._recordings:
+                if (earlier[recording.frames] == UNKNOWN).all():
+                    earlier[recording.frames] = _numbers([record.get(recording.name)])
+            made = self._made(np.where(splits == UNKNOWN, earlier, splits))
+            if not {TRAIN, VAL} <= set(made) and (earlier != UNKNOWN).any():
+                made = self._made(splits)
+                self._note("new split", "the earlier split left train or val empty, so it is new")
+            gaps = {index for index in self._gaps(made) if splits[index] == UNKNOWN}
+            splits = made
+        left_out = gaps | self._leaking(splits, gaps)
+        if gaps:
+            self._note("gaps", f"{len(gaps)} frames are left out as gaps between blocks of time")
+        kept: dict[bool, list[Sample]] = {True: [], False: []}
+        for index, sample in enumerate(self._samples):
+            name = self._recordings[self._recording_of[index]].name
+            kept[index not in left_out].append(
+                replace(sample, split=SPLITS[splits[index]], recording=name)
+            )
+        return Dataset(classes=classes, samples=tuple(kept[True]), left_out=tuple(kept[False]))
+
+    def _mended(self, splits: np.ndarray) -> np.ndarray:
+        """The supplied split with stray frames moved, or no split if it leaks widely."""
+        if VAL not in splits:  # Tools that have no splits call everything train.
+            splits[splits == TRAIN] = UNKNOWN
+        strays = dict(self._strays(splits))
+        twins: dict[int, int] = {}
+        for split in (VAL, TEST):
+            lower = np.flatnonzero((splits >= TRAIN) & (splits < split))
+            twins |= self._twins.find(lower, np.flatnonzero(splits == split), splits)
+        held_out = int((splits > TRAIN).sum())
+        if len(strays.keys() | twins.keys()) > max(2, WIDE_LEAK * held_out):
+            names = next(
+                (
+                    f" ({self._samples[a].name} and {self._samples[b].name}, for one)"
+                    for a, b in twins.items()
+                ),
+                "",
+            )
+            self._note(
+                "leaking split",
+                f"the supplied split leaks: {len(twins)} of its {held_out} val and test images "
+                f"have a copy or near twin in another split{names}, and {len(strays)} frames lie "
+                "apart from their recording. The images were split again, by recording",
+            )
+            return np.full_like(splits, UNKNOWN)
+        for index, split in strays.items():
+            message = (
+                f"moved from {SPLITS[splits[index]]} to {SPLITS[split]}, where its recording is"
+            )
+            self._note("shared recording", message, index)
+            splits[index] = split
+        return splits
+
+    def _strays(self, splits: np.ndarray) -> Iterator[tuple[int, int]]:
+        """Frames that lie apart from their recording, each with the recording's split."""
+        for recording in self._recordings:
+            frames = [index for index in recording.frames if splits[index] != UNKNOWN]
+            sizes = Counter(splits[frames].tolist())
+            if len(sizes) < 2 or not recording.certain:
+                continue
+            runs = [list(run) for _, run in groupby(frames, splits.__getitem__)]
+            if len(runs) == len(sizes) and len(frames) >= 2 * SHORTEST_BLOCK:
+                continue
+            main = max(sorted(sizes), key=sizes.__getitem__)
+            for run in runs:
+                if len(run) < SHORTEST_BLOCK and splits[run[0]] != main:
+                    yield from ((index, main) for index in run)
+
+    def _made(self, known: np.ndarray) -> np.ndarray:
+        """`known`, completed: a group follows its known frames, and other groups are dealt."""
+        splits, free = known.copy(), []
+        if UNKNOWN not in splits:
+            return splits
+        for frames in self._blocks(known):
+            current = next((split for split in known[frames] if split != UNKNOWN), UNKNOWN)
+            if current == UNKNOWN:
+                free.append(frames)
+            for index in frames:
+                splits[index] = current = current if known[index] == UNKNOWN else known[index]
+        width = 2 + max((box.label for sample in self._samples for box in sample.boxes), default=0)
+
+        def count(frames: Sequence[int] | np.ndarray) -> np.ndarray:
+            labels = [box.label + 1 for index in frames for box in self._samples[index].boxes]
+            return np.bincount(np.array([0] * len(frames) + labels, int), minlength=width)
+
+        names = [self._recordings[self._recording_of[frames[0]]].name for frames in free]
+        seen: Counter[str] = Counter()
+        for position, name in enumerate(names):  # Blocks of one recording need their own hashes.
+            names[position] += " " * seen[name]
+            seen[name] += 1
+        held = np.stack([count(np.flatnonzero(splits == split)) for split in (TRAIN, VAL, TEST)])
+        counts = np.array([count(frames) for frames in free]).reshape(-1, width)
+        for frames, split in zip(free, deal(names, counts, held), strict=True):
+            splits[frames] = split
+        return splits
+
+    def _blocks(self, known: np.ndarray) -> Iterator[list[int]]:
+        """Whole groups where there are enough of them, and else blocks of time."""
+        groups = self._groups()
+        too_few = len(groups) < 3 or max(map(len, groups)) > 0.8 * len(known)
+        for frames in groups:
+            earlier = set(known[frames].tolist()) - {UNKNOWN}
+            if len(earlier) > 1 or (not earlier and too_few and len(frames) >= len(known) / 3):
+                yield from (
+                    block.tolist() for block in np.array_split(frames, min(BLOCKS, len(frames)))
+                )
+            else:
+                yield frames
+
+    def _groups(self) -> list[list[int]]:
+        """Recordings, joined where a quarter of the frames of one have twins in the other."""
+        everything = np.arange(len(self._samples))
+        joined, groups = DisjointSet(range(len(self._recordings))), self._recording_of
+        searching = everything
+        for _ in range(4):  # Each round finds one twin an image, so it joins only pairs of groups.
+            sizes = np.bincount(groups)
+            twins = self._twins.find(everything, searching, groups)
+            links = Counter((int(groups[a]), int(groups[b])) for a, b in twins.items())
+            merged = [joined.merge(a, b) for (a, b), n in links.items() if n >= sizes[a] / 4]
+            if not any(merged):
+                break
+            groups = np.array([joined[number] for number in self._recording_of.tolist()])
+            searching = np.array(sorted(twins))
+        subsets = sorted(map(sorted, joined.subsets()))
+        return [[i for number in some for i in self._recordings[number].frames] for some in subsets]
+
+    def _gaps(self, splits: np.ndarray) -> Iterator[int]:
+        """A tenth of a block wherever a recording passes from one split to another."""
+        for frames in (recording.frames for recording in self._recordings):
+            gap = round(len(frames) / BLOCKS / 10)
+            for end, (before, after) in enumerate(pairwise(splits[frames]), 1):
+                if before != after:
+                    yield from (
+                        frames[max(0, end - gap) : end]
+                        if before < after
+                        else frames[end : end + gap]
+                    )
+
+    def _leaking(self, splits: np.ndarray, gaps: set[int]) -> set[int]:
+        """Train images with a twin in val or test, and val images with one in test."""
+        splits = splits.copy()
+        splits[list(gaps)] = UNKNOWN
+        leaking = set()
+        for split in (VAL, TRAIN):
+            higher, own = np.flatnonzero(splits > split), np.flatnonzero(splits == split)
+            for index, other in sorted(self._twins.find(higher, own, splits).items()):
+                twin = self._samples[other]
+                kind = "copy" if twin.digest == self._samples[index].digest else "near twin"
+                where = f"in {SPLITS[splits[other]]}, so left out of {SPLITS[split]}"
+                self._note(kind, f"a {kind} of {twin.name} {where}", index)
+                leaking.add(index)
+                splits[index] = UNKNOWN
+        return leaking
+
+    def _note(self, kind: str, message: str, index: int | None = None) -> None:
+        file = None if index is None else self._samples[index].name
+        self.problems.append(Problem("note", kind, message, file))
+
+
+def _numbers(splits: Sequence[Split | None]) -> np.ndarray:
+    return np.array([SPLITS.index(split) if split else UNKNOWN for split in splits], int)
