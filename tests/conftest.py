@@ -1,6 +1,7 @@
 """Every test gets a home of its own, no service of the developer's, and real servers on request."""
 
 import os
+import shutil
 import tempfile
 import uuid
 from pathlib import Path
@@ -97,3 +98,19 @@ def mlflow_uri(mlflow_server, monkeypatch):
     """The session's MLflow server, which MLFLOW_TRACKING_URI names."""
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.url)
     return mlflow_server.url
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_database(tmp_path_factory):
+    from mlflow import MlflowClient
+
+    path = tmp_path_factory.mktemp("database") / "mlflow.db"
+    MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
+@pytest.fixture
+def mlflow_database(empty_mlflow_database, calfnet_home):
+    """The embedded mode's database with its tables made, which saves a test some seconds."""
+    (calfnet_home / "mlflow").mkdir()
+    shutil.copy(empty_mlflow_database, calfnet_home / "mlflow")

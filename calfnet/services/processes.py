@@ -60,8 +60,9 @@ def start(*launches: Launch) -> list[Server]:
     return servers
 
 
-def stop(server: Server, grace_seconds: float = 30) -> None:
+def stop(server: Server, grace_seconds: float = 6) -> None:
     """Ask the server to end, then kill what remains of it, orphans included."""
+    # SeaweedFS closes its volumes at once, then waits 25 s for connections of its own.
     if server.is_running():
         with suppress(psutil.NoSuchProcess):
             psutil.Process(server.pid).terminate()

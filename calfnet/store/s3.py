@@ -27,9 +27,9 @@ PATIENT = COMPATIBLE.merge(Config(retries={"mode": "standard", "total_max_attemp
 
 
 def local_client(server: Server, config: Config) -> Any:
-    """A client of the SeaweedFS of `calfnet up --s3`, which goes through no proxy."""
+    """A client of the SeaweedFS of `calfnet up --s3`."""
     return boto3.Session(**server.details, region_name="us-east-1").client(
-        "s3", endpoint_url=server.url, config=config.merge(Config(proxies={}))
+        "s3", endpoint_url=server.url, config=config
     )
 
 

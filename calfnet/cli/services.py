@@ -1,0 +1,69 @@
+"""`calfnet up`, `down` and `ui`."""
+
+import os
+
+import click
+
+from calfnet.cli.output import emit, json_option, table
+
+
+@click.command()
+@click.option("--s3", is_flag=True, help="Also start SeaweedFS, and use it as the store.")
+@json_option
+def up(s3: bool, as_json: bool) -> None:
+    """Start Ray and MLflow on this machine's loopback, until `calfnet down`.
+
+    Later commands and submitted jobs find them by themselves. Jobs run in this folder.
+
+    Example: calfnet up --s3 && ray job submit jobs/prune_sweep.py
+    """
+    from calfnet.progress import say
+    from calfnet.services.stack import bring_up
+    from calfnet.store.objects import open_store
+
+    servers = bring_up(["ray", "mlflow", "s3"] if s3 else ["ray", "mlflow"])
+    result = {
+        **{name: server.url for name, server in servers.items()},
+        "store": open_store().uri,
+        "folder": servers["ray"].details["folder"],
+    }
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "CALFNET_STORE"):
+        if os.environ.get(name):
+            say(f"{name} is set, and goes before these servers. Unset it, then restart them.")
+    emit(result, table(["what", "where"], list(result.items())), as_json)
+
+
+@click.command()
+@json_option
+def down(as_json: bool) -> None:
+    """End the servers that `calfnet up` or `ui` started, and their jobs. Their data stays.
+
+    Example: calfnet down
+    """
+    from calfnet.services.stack import bring_down
+
+    stopped = bring_down()
+    text = f"Stopped {', '.join(stopped)}." if stopped else "Nothing was running."
+    emit({"stopped": stopped}, text, as_json)
+
+
+@click.command()
+@json_option
+def ui(as_json: bool) -> None:
+    """Print the address of MLflow's UI, after starting it if need be. `calfnet down` ends it.
+
+    Example: calfnet ui
+    """
+    from calfnet.errors import CalfnetError
+    from calfnet.services.stack import bring_up
+    from calfnet.store.tracking import connect_tracking
+
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        bring_up(["mlflow"])
+    url = connect_tracking().uri
+    if not url.startswith("http"):
+        raise CalfnetError(
+            f"MLFLOW_TRACKING_URI names the database {url}, which has no pages. "
+            "Unset it, or serve that database with `mlflow server --backend-store-uri`."
+        )
+    emit({"url": url}, url, as_json)

@@ -1,0 +1,88 @@
+"""Joining a Ray cluster, or starting one on loopback. All use of Ray's internals is here."""
+
+import logging
+import os
+import site
+import socket
+from pathlib import Path
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+import ray
+from ray._common.utils import get_ray_address_file
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from calfnet.errors import CalfnetError
+from calfnet.store.servers import running_server
+
+_start_dashboard = Node.start_api_server
+
+
+def connect_ray() -> None:
+    """Join RAY_ADDRESS, which a submitted job has, or the head of `calfnet up`, or start Ray."""
+    if ray.is_initialized():
+        return
+    head = running_server("ray")
+    own = head.details["address"] if head else "local"
+    address = os.environ.get("RAY_ADDRESS") or own
+    if address == "local":
+        start_local_ray()
+        return
+    if address == own:
+        _stay_on_loopback()
+    try:
+        _check_reachable(address)
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise CalfnetError(
+            f"Cannot join the Ray cluster at {address}: {error}. Set RAY_ADDRESS to a head's "
+            "host:port and use its token, or unset it to run on this machine."
+        ) from error
+
+
+def start_local_ray(dashboard_port: int | None = None, **options: Any) -> None:
+    """Start a cluster of this machine alone, which ends with this process."""
+    _stay_on_loopback()
+    # Even without a dashboard, Ray starts its process, to ask which cloud it runs on.
+    start_dashboard = _start_dashboard_offline if dashboard_port else mock.Mock()
+    with mock.patch.object(Node, "start_api_server", start_dashboard):
+        ray.init(
+            "local",
+            include_dashboard=bool(dashboard_port),
+            dashboard_port=dashboard_port,
+            logging_level=logging.WARNING,
+            **options,
+        )
+
+
+def address_file() -> Path:
+    """Where the `ray` command looks for a cluster when it is given none."""
+    return Path(get_ray_address_file(None))
+
+
+def _stay_on_loopback() -> None:
+    # Otherwise Ray turns 127.0.0.1 into the machine's outside address, and listens there.
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def _start_dashboard_offline(node: Node, **options: Any) -> None:
+    """The dashboard calls cloud metadata addresses only if `~/ray_bootstrap_config.yaml` is
+    absent, not if it cannot be opened. So this one process gets a home that is no folder."""
+    variables = {"HOME": os.devnull, "PYTHONUSERBASE": site.getuserbase()}
+    token = Path.home() / ".ray" / "auth_token"
+    if token.exists():
+        variables["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
+    with mock.patch.dict(os.environ, variables):
+        _start_dashboard(node, **options)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if address.startswith("http"):
+        raise ValueError("that is a dashboard's address, which only `ray job submit` takes")
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.port:
+        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
