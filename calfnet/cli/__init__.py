@@ -9,6 +9,7 @@ from calfnet.errors import CalfnetError
 
 # Each command is the function of the same name in a module of this package.
 COMMANDS = {
+    "bench": "export",
     "data": "data",
     "down": "services",
     "eval": "models",
@@ -16,6 +17,7 @@ COMMANDS = {
     "info": "models",
     "promote": "registry",
     "prune": "training",
+    "rollback": "registry",
     "sweep": "sweep",
     "train": "training",
     "ui": "services",

@@ -23,7 +23,7 @@ def up(s3: bool, as_json: bool) -> None:
 
     servers = bring_up(["ray", "mlflow", "s3"] if s3 else ["ray", "mlflow"])
     result = {
-        **{name: server.url for name, server in servers.items()},
+        **{str(name): server.url for name, server in servers.items()},
         "store": open_store().uri,
         "folder": servers["ray"].details["folder"],
     }

@@ -76,7 +76,7 @@ class S3Store(Store):
                 raise CalfnetError(f"Cannot delete from the store {self.uri}: {errors[0]}")
 
     def _upload(self, key: str, source: BinaryIO) -> None:
-        digest = hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[call-overload]
         source.seek(0)
         with self._client() as client:
             client.upload_fileobj(

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,8 @@ from calfnet.store.outbox import Outbox
 from calfnet.store.servers import running_server
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
+EXPERIMENT = "calfnet"
+"""Where sweeps are recorded."""
 OUTBOX_FORMAT = 1
 OUTAGE_SECONDS = 600
 # Errors that sending a record again cannot mend.
@@ -30,6 +32,7 @@ CLIENT_SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_UV_AUTO_DETECT": "false",  # or a model would take the working folder's lock file
     "MLFLOW_LOGGING_LEVEL": "WARNING",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
@@ -145,11 +148,7 @@ class Tracker:
 
     def search(self, experiment_id: str, condition: str) -> Iterator[Any]:
         """All runs that meet a condition, which must hold no text of the user's."""
-        page = self.client.search_runs([experiment_id], condition)
-        yield from page
-        while page.token:
-            page = self.client.search_runs([experiment_id], condition, page_token=page.token)
-            yield from page
+        return every_page(self.client.search_runs, [experiment_id], condition)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -236,6 +235,15 @@ def connect_tracking() -> Tracker:
         tracker.client.search_experiments(max_results=1)
     tracker.outbox.send()
     return tracker
+
+
+def every_page(search: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
+    """All results of one of the client's searches."""
+    page = search(*arguments)
+    yield from page
+    while page.token:
+        page = search(*arguments, page_token=page.token)
+        yield from page
 
 
 def _tracker(uri: str) -> Tracker:

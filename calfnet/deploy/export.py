@@ -1,0 +1,134 @@
+"""An export that is kept only if it behaves like its source."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from calfnet.data.dataset import Dataset
+from calfnet.data.decoded import Frames
+from calfnet.data.letterbox import Shape, input_shape
+from calfnet.deploy.formats import export_engine, export_onnx, export_openvino
+from calfnet.deploy.runtimes import open_predictor
+from calfnet.errors import CalfnetError
+from calfnet.evaluation.accuracy import evaluate
+from calfnet.evaluation.predictor import Predictor, torch_predictor
+from calfnet.files import replacing
+from calfnet.models.detector import Detector
+
+MAX_DROP = 0.01
+"""Of validation mAP50."""
+CALIBRATION_IMAGES = 300
+PRECISIONS = {"onnx": ("fp32",), "openvino": ("fp32", "int8"), "engine": ("fp32", "fp16")}
+# Ultralytics knows a format by the end of its name.
+ENDINGS = {"onnx": ".onnx", "openvino": "_openvino_model", "engine": ".engine"}
+OPENVINO_FILES = {"model.xml", "model.bin", "metadata.yaml"}
+# The largest relative difference of an output. Engines compute in 10 bits of mantissa.
+TOLERANCES = {"onnx": 0.01, "openvino": 0.01, "engine": 0.1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    path: Path
+    format: str
+    precision: str
+    shape: Shape
+    difference: float | None = None
+    """The largest relative difference from the source's outputs on a test pattern."""
+    map50: float | None = None
+    source_map50: float | None = None
+
+
+def checked_export(
+    detector: Detector,
+    format: str,
+    out: Path,
+    *,
+    precision: str = "fp32",
+    dataset: Dataset | None = None,
+    camera: Shape | None = None,
+) -> Export:
+    """Export for frames shaped like `camera`, else like the dataset's, else for any frames."""
+    if precision not in PRECISIONS[format]:
+        raise CalfnetError(f"{format} comes in {' or '.join(PRECISIONS[format])}, not {precision}.")
+    if precision == "int8" and dataset is None:
+        raise CalfnetError("INT8 is calibrated on training images: name them with --data.")
+    out = _destination(out, format)
+    sizes = [(s.height, s.width) for s in dataset.samples] if dataset else [(1, 1)]
+    shape = input_shape([camera] if camera else sizes, detector.imgsz)
+    export = Export(path=out, format=format, precision=precision, shape=shape)
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, out.name)
+        write_export(detector, replace(export, path=draft), dataset)
+        exported = open_predictor(draft)
+        source = torch_predictor(detector, None if dataset else torch.device("cpu"))
+        source = replace(source, shape=shape, imgsz=exported.imgsz)
+        if dataset:
+            export = _scored(export, exported, source, dataset)
+        else:
+            export = _compared(export, exported, source)
+        try:
+            for file in (path for path in Path(folder).rglob("*") if path.is_file()):
+                with replacing(out.parent / file.relative_to(folder)) as copy:
+                    shutil.copyfile(file, copy)
+        except OSError as error:
+            raise CalfnetError(f"cannot write {out}: {error.strerror}.") from error
+    return export
+
+
+def _destination(out: Path, format: str) -> Path:
+    out = out.resolve()
+    if not out.name.endswith(ENDINGS[format]):
+        out = out / f"model{ENDINGS[format]}" if out.is_dir() else Path(f"{out}{ENDINGS[format]}")
+    if out.is_dir() and {path.name for path in out.iterdir()} - OPENVINO_FILES:
+        raise CalfnetError(f"{out} holds files that calfnet did not export. Choose another --out.")
+    return out
+
+
+def write_export(detector: Detector, export: Export, dataset: Dataset | None = None) -> None:
+    """Write the export that `export` describes, unchecked."""
+    if export.format == "onnx":
+        export_onnx(detector, export.path, export.shape)
+    elif export.format == "engine":
+        export_engine(detector, export.path, export.shape, half=export.precision == "fp16")
+    elif dataset and export.precision == "int8":
+        train = dataset.split("train")
+        if not train:
+            raise CalfnetError("INT8 is calibrated on training images, and the data has none.")
+        chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES]
+        frames = Frames([train[index] for index in chosen], detector.imgsz, export.shape)
+        export_openvino(detector, export.path, export.shape, frames)
+    else:
+        export_openvino(detector, export.path, export.shape)
+
+
+def _scored(export: Export, exported: Predictor, source: Predictor, dataset: Dataset) -> Export:
+    before, after = (
+        evaluate(predictor, dataset.split("val"), dataset.classes).map50
+        for predictor in (source, exported)
+    )
+    if not before - after <= MAX_DROP:
+        raise CalfnetError(
+            f"the {export.precision} {export.format} export scores {after:.3f} validation mAP50 "
+            f"and its source {before:.3f}. A loss of over {MAX_DROP} is refused, so nothing was "
+            "written. Try a wider precision."
+        )
+    return replace(export, map50=after, source_map50=before)
+
+
+def _compared(export: Export, exported: Predictor, source: Predictor) -> Export:
+    patches = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+    pattern = torch.nn.functional.interpolate(patches, export.shape)
+    expected, found = source.run(pattern), exported.run(pattern)
+    scale = expected.abs() + 1e-3
+    scale[:, :4] += 1  # a pixel, for boxes near the origin
+    difference = float(((found - expected).abs() / scale).max())
+    if not difference <= TOLERANCES[export.format]:
+        raise CalfnetError(
+            f"the {export.format} export's outputs differ from its source's by up to "
+            f"{difference:.1%}, so nothing was written. With --data, its accuracy decides."
+        )
+    return replace(export, difference=difference)

@@ -1,0 +1,99 @@
+"""Opening a weights file or an export as a `Predictor`."""
+
+import ast
+from collections.abc import Callable
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import Tensor
+from ultralytics.nn.backends.base import BaseBackend
+from ultralytics.utils import YAML
+
+from calfnet.deploy.formats import engine_description, optional
+from calfnet.errors import CalfnetError
+from calfnet.evaluation.predictor import Predictor, torch_predictor
+from calfnet.models.weights import load_detector
+
+RunOne = Callable[[Tensor], Tensor]
+
+
+def runtime_of(path: Path) -> str:
+    """`onnx`, `openvino` or `engine` for an export, and `torch` for weights."""
+    if path.is_dir() or path.suffix == ".xml":
+        return "openvino"
+    return {".onnx": "onnx", ".engine": "engine"}.get(path.suffix.lower(), "torch")
+
+
+def open_predictor(path: Path, threads: int | None = None) -> Predictor:
+    """Open any model. Exports run on `threads` of the CPU, by default as many as PyTorch has.
+
+    PyTorch's own count belongs to the process, so for weights `threads` sets it for all.
+    """
+    runtime = runtime_of(path)
+    if runtime == "torch":
+        if threads:
+            torch.set_num_threads(threads)
+        return torch_predictor(load_detector(path))
+    if not path.exists():
+        raise CalfnetError(f"{path}: no such file.")
+    classes, shape = _described(path)
+    try:
+        run_one = OPENERS[runtime](path, threads or torch.get_num_threads())
+        output = run_one(torch.zeros(1, 3, *shape))
+    except CalfnetError:
+        raise
+    except Exception as error:  # The runtimes' errors share no other base.
+        raise CalfnetError(f"{path} cannot run on one float32 image: {error}") from error
+    if output.shape[:-1] != (1, 4 + len(classes)):
+        raise CalfnetError(f"{path} is no plain detector: export its weights with calfnet.")
+    return Predictor(
+        run=lambda images: torch.cat([run_one(one.contiguous()) for one in images.split(1)]),
+        classes=classes,
+        imgsz=max(shape),
+        shape=shape,
+    )
+
+
+def _described(path: Path) -> tuple[tuple[str, ...], tuple[int, int]]:
+    beside = engine_description(path)
+    metadata = YAML.load(beside) if beside.is_file() else BaseBackend.read_metadata(path)
+    if not {"names", "imgsz"} <= metadata.keys():
+        raise CalfnetError(
+            f"{path} is no whole export: it names no classes. Make one with `calfnet export`."
+        )
+    names, (height, width) = (ast.literal_eval(str(metadata[key])) for key in ("names", "imgsz"))
+    return tuple(names.values()), (height, width)
+
+
+def _open_onnx(path: Path, threads: int) -> RunOne:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Idle threads would otherwise spin on the cores that decoding and NMS need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda image: torch.from_numpy(session.run(None, {"images": image.numpy()})[0])
+
+
+def _open_openvino(path: Path, threads: int) -> RunOne:
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # Left alone, it turns to bfloat16 where it can.
+        "ENABLE_CPU_PINNING": False,
+    }
+    graph = next(path.glob("*.xml")) if path.is_dir() else path
+    model = optional("openvino").Core().compile_model(graph, "CPU", settings)
+    return lambda image: torch.from_numpy(model(image.numpy())[0])
+
+
+def _open_engine(path: Path, threads: int) -> RunOne:
+    optional("tensorrt")
+    from ultralytics.nn.backends.tensorrt import TensorRTBackend
+
+    engine = TensorRTBackend(path, torch.device("cuda:0"))
+    dtype = torch.float16 if engine.fp16 else torch.float32
+    return lambda image: engine.forward(image.to("cuda:0", dtype))[0].float().cpu()
+
+
+OPENERS = {"onnx": _open_onnx, "openvino": _open_openvino, "engine": _open_engine}

@@ -1,0 +1,59 @@
+"""A registered model's own code: image files in, named boxes out.
+
+It is copied into each model, after `calfnet.data.letterbox`, and runs where calfnet is not
+installed. So it may import nothing else of calfnet's, and no PyTorch.
+"""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import onnxruntime
+import pandas as pd
+
+from calfnet.data.letterbox import letterbox, placement
+
+COLUMNS = {
+    "image": "int64",
+    "name": "str",
+    **dict.fromkeys(["confidence", "left", "top", "right", "bottom"], "float64"),
+}
+
+
+class ServedDetector:
+    def __init__(self, path: Path) -> None:
+        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        description = self._session.get_modelmeta().custom_metadata_map
+        self._names = ast.literal_eval(description["names"])
+        self._shape = tuple(ast.literal_eval(description["imgsz"]))
+
+    def predict(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
+        """One row a box, in its image's pixels. `image` is the image's place in the input."""
+        rows = [
+            (index, *box)
+            for index, file in enumerate(model_input["image"])
+            for box in self._detect(file, params["confidence"], params["iou"])
+        ]
+        return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
+
+    def _detect(self, file: bytes, confidence: float, iou: float) -> list[tuple[Any, ...]]:
+        image = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR_RGB)
+        if image is None:
+            raise ValueError("`image` must hold the bytes of an image file, such as a JPEG.")
+        frame = letterbox(image, self._shape, max(self._shape))
+        pixels = frame.transpose(2, 0, 1)[None].astype(np.float32) / 255
+        output = self._session.run(None, {"images": pixels})[0][0].T
+        anchors, labels = np.nonzero(output[:, 4:] > confidence)
+        scores, sizes = output[anchors, 4 + labels], output[anchors, 2:4]
+        corners = output[anchors, :2] - sizes / 2
+        kept = cv2.dnn.NMSBoxesBatched(np.hstack([corners, sizes]), scores, labels, confidence, iou)
+        place = placement(image.shape[:2], self._shape, max(self._shape))
+        boxes = place.to_image(np.hstack([corners, corners + sizes]))
+        return [(self._names[labels[index]], scores[index], *boxes[index]) for index in kept]
+
+
+def _load_pyfunc(folder: str) -> ServedDetector:
+    """MLflow's entry point."""
+    return ServedDetector(Path(folder, "model.onnx"))
