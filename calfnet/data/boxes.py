@@ -23,12 +23,13 @@ def place_boxes(
     width, height = image.width, image.height
     (frame_width, frame_height), turned = _frame(export, entry, image)
     boxes: dict[Box, None] = {}
-    for name, left, top, right, bottom, line in entry.shapes:
+    for shape in entry.shapes:
+        name, left, top, right, bottom, line, _ = shape
         if not name:
             export.error(entry, "unknown class", f"a box on {entry.name} has no class name", line)
-        if (label := labels.get(name)) is None:
+        if (label := shape.label(labels)) is None:
             continue
-        what = f"the {name} box"
+        what = f"the {name} box" if line else f"a box of {name} on {entry.name}"
         xs, ys = (
             (left / frame_width, right / frame_width),
             (top / frame_height, bottom / frame_height),

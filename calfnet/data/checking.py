@@ -12,9 +12,11 @@ import numpy as np
 
 from calfnet.data.boxes import place_boxes
 from calfnet.data.classes import unify_classes
-from calfnet.data.dataset import SPLITS, Dataset, Sample, Split
+from calfnet.data.dataset import SPLITS, Dataset, Sample, Split, count_boxes
 from calfnet.data.formats import read_export
 from calfnet.data.formats.export import Export
+from calfnet.data.formats.folder import normal
+from calfnet.data.formats.imported import as_export
 from calfnet.data.inspection import inspect
 from calfnet.data.problems import Problem, summarise
 from calfnet.data.recordings import time_order
@@ -51,6 +53,9 @@ class Checked:
     dataset: Dataset
     """Without the images that have errors."""
     problems: list[Problem]
+    images: int
+    """All that were read, like `boxes`, whether or not they can be used."""
+    boxes: dict[str, int]
 
     def trusted(self) -> Dataset:
         """The dataset, once the user has been told what was mended. Errors raise."""
@@ -71,32 +76,44 @@ class Checked:
 
 
 def check_dataset(
-    sources: Sequence[Path], choices: Choices, record: Mapping[str, Split]
+    sources: Sequence[Path | Dataset], choices: Choices, record: Mapping[str, Split]
 ) -> Checked:
     """Read, check, merge and split. `record` is an earlier version's `split_record`."""
     exports = _read(sources, choices)
+    rename = {normal(old): normal(new) for old, new in choices.rename.items()}
     names = chain.from_iterable(export.classes for export in exports)
-    classes, labels = unify_classes(names, choices.rename, choices.drop)
+    classes, labels = unify_classes(names, rename, list(map(normal, choices.drop)))
     usable = [item for export in exports for item in _usable(export, labels)]
     usable.sort(key=lambda item: (time_order(item[0].name), item[0].digest, item[0].name))
     problems = [problem for export in exports for problem in export.problems]
     if choices.skip_bad:
         problems = [_skipped(p) if p.severity == "error" else p for p in problems]
-    if not usable:
-        return Checked(Dataset(classes=classes, samples=()), problems)
-    samples, thumbnails, supplied = zip(*usable, strict=True)
-    if choices.resplit:
-        supplied, record = (None,) * len(samples), {}
-    splitter = Splitter(samples, thumbnails)
-    dataset = splitter.split(classes, supplied, record)
-    return Checked(dataset, [*problems, *splitter.problems, *_shortages(dataset)])
+    dataset = Dataset(classes=classes, samples=())
+    if usable:
+        samples, thumbnails, supplied = zip(*usable, strict=True)
+        if choices.resplit:
+            supplied, record = (None,) * len(samples), {}
+        splitter = Splitter(samples, thumbnails)
+        dataset = splitter.split(classes, supplied, record)
+        problems += [*splitter.problems, *_shortages(dataset)]
+    synthetic = any(isinstance(source, Dataset) and source.synthetic for source in sources)
+    boxes = count_boxes(classes, dataset.samples + dataset.left_out)
+    for entry in (entry for export in exports for entry in export.entries if entry.faulty):
+        for label in (shape.label(labels) for shape in entry.shapes):
+            if label is not None:
+                boxes[classes[label]] += 1
+    images = sum(len(export.entries) + len(export.unlabelled) for export in exports)
+    return Checked(replace(dataset, synthetic=synthetic), problems, images, boxes)
 
 
-def _read(sources: Sequence[Path], choices: Choices) -> list[Export]:
-    if len({source.resolve() for source in sources}) < len(sources):
+def _read(sources: Sequence[Path | Dataset], choices: Choices) -> list[Export]:
+    if len({s.resolve() if isinstance(s, Path) else s.version for s in sources}) < len(sources):
         raise CalfnetError("A source is named twice. Name each once.")
     exports, seen = [], Counter[str]()
     for source in sources:
+        if isinstance(source, Dataset):
+            exports.append(as_export(source))
+            continue
         # The colon keeps a source's name out of its recordings', which may span sources.
         title = source.absolute().parent.name if source.suffix in (".yaml", ".yml") else source.name
         seen[title] += 1
@@ -104,7 +121,8 @@ def _read(sources: Sequence[Path], choices: Choices) -> list[Export]:
         export = read_export(source, choices.label_format, prefix)
         _settle_unlabelled(export, choices)
         exports.append(export)
-        tables = [f for f in export.folder.files if f.name.lower() == TABLE_NAME]
+        # A zip often wraps its content in one more folder.
+        tables = [*export.folder.root.glob(TABLE_NAME), *export.folder.root.glob(f"*/{TABLE_NAME}")]
         for table in tables if choices.table is None else []:
             export.problems += apply_table(table, export.folder, export.entries)
     if choices.table:
@@ -126,6 +144,8 @@ def _settle_unlabelled(export: Export, choices: Choices) -> None:
                 "background`; if they were never labelled, with `--unlabelled skip`"
             )
             export.error(entry, "missing labels", message)
+    if choices.unlabelled == "background":
+        export.unlabelled.clear()
 
 
 def _usable(
@@ -137,7 +157,8 @@ def _usable(
     inspected = in_threads(inspect, paths, "Checking images", min(8, os.cpu_count() or 1))
     for image, entry in zip(inspected, entries, strict=True):
         if isinstance(image, str):
-            export.problems.append(Problem("error", "bad image", image, entry.name))
+            entry.label_file = entry.name
+            export.error(entry, "bad image", image)
             continue
         boxes = place_boxes(export, entry, image, labels)
         if not entry.faulty:
@@ -167,7 +188,8 @@ def _shortages(dataset: Dataset) -> Iterator[Problem]:
         samples = dataset.split(split)
         absent = present - {box.label for sample in samples for box in sample.boxes}
         if not samples:
-            message = f"{split} has no images: add recordings, or import with `--resplit`"
+            advice = ": `calfnet data import --resplit` makes it, given enough unlike images"
+            message = f"there is no {split} split{advice}"
             yield Problem("note", f"empty {split}", message)
         elif absent:
             names = ", ".join(dataset.classes[label] for label in sorted(absent))

@@ -9,6 +9,7 @@ from calfnet.data.checking import Choices, check_dataset
 from calfnet.data.dataset import Dataset, Split
 from calfnet.data.splits import split_record
 from calfnet.environment import home
+from calfnet.errors import CalfnetError
 from calfnet.files import replacing
 
 
@@ -16,10 +17,19 @@ def load_dataset(source: Path) -> Dataset:
     """A folder, zip or data.yaml as a dataset that can be trusted. Says what it mended."""
     record = remembered_split(source)
     dataset = check_dataset([source], Choices(), record).trusted()
+    require_held_out(dataset)
     if (grown := record | split_record(dataset)) != record:
         with replacing(_record_file(source)) as draft:
             draft.write_text(json.dumps(grown))
     return dataset
+
+
+def require_held_out(dataset: Dataset) -> None:
+    if not (dataset.split("val") or dataset.split("test")):
+        raise CalfnetError(
+            f"The dataset's {len(dataset.samples)} images are too few, or too much alike, to hold "
+            "any out for validation without a leak. Add frames from other times or recordings."
+        )
 
 
 def remembered_split(source: Path) -> dict[str, Split]:

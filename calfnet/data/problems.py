@@ -15,6 +15,8 @@ class Problem:
     message: str
     file: str | None = None
     line: int | None = None
+    image: str | None = None
+    """The image that a problem in a label file concerns."""
 
     def __str__(self) -> str:
         line = f" line {self.line}" if self.line else ""

@@ -23,6 +23,8 @@ BLOCKS = 7  # A seventh of a long recording is about a validation split's share.
 
 def split_record(dataset: Dataset) -> dict[str, Split]:
     """What a later, larger dataset needs in order to leave these images in their splits."""
+    if not dataset.split("val"):
+        return {}  # It was too small to split.
     record, by_recording = {}, defaultdict(set)
     for sample in dataset.samples + dataset.left_out:
         record[_image_key(sample)] = sample.split
@@ -54,21 +56,10 @@ class Splitter:
     ) -> Dataset:
         """Keep the `supplied` split if it is sound, else the earlier one in `record`."""
         splits = self._mended(_numbers(supplied))
-        gaps: set[int] = set()
-        if (splits == UNKNOWN).any():
-            earlier = _numbers([record.get(_image_key(sample)) for sample in self._samples])
-            for recording in self._recordings:
-                if (earlier[recording.frames] == UNKNOWN).all():
-                    earlier[recording.frames] = _numbers([record.get(recording.name)])
-            made = self._made(np.where(splits == UNKNOWN, earlier, splits))
-            if not {TRAIN, VAL} <= set(made) and (earlier != UNKNOWN).any():
-                made = self._made(splits)
-                self._note("new split", "the earlier split left train or val empty, so it is new")
-            gaps = {index for index in self._gaps(made) if splits[index] == UNKNOWN}
-            splits = made
-        left_out = gaps | self._leaking(splits, gaps)
-        if gaps:
-            self._note("gaps", f"{len(gaps)} frames are left out as gaps between blocks of time")
+        if UNKNOWN in splits:
+            splits, left_out = self._completed(splits, record)
+        else:
+            left_out = self._leaking(splits, set())
         kept: dict[bool, list[Sample]] = {True: [], False: []}
         for index, sample in enumerate(self._samples):
             name = self._recordings[self._recording_of[index]].name
@@ -76,6 +67,30 @@ class Splitter:
                 replace(sample, split=SPLITS[splits[index]], recording=name)
             )
         return Dataset(classes=classes, samples=tuple(kept[True]), left_out=tuple(kept[False]))
+
+    def _completed(
+        self, supplied: np.ndarray, record: Mapping[str, Split]
+    ) -> tuple[np.ndarray, set[int]]:
+        """A split for every image, and the images to leave out of it."""
+        earlier = _numbers([record.get(_image_key(sample)) for sample in self._samples])
+        for recording in self._recordings:
+            if (earlier[recording.frames] == UNKNOWN).all():
+                earlier[recording.frames] = _numbers([record.get(recording.name)])
+        splits = self._made(np.where(supplied == UNKNOWN, earlier, supplied))
+        gaps = {index for index in self._gaps(splits) if supplied[index] == UNKNOWN}
+        said = len(self.problems)
+        left_out = gaps | self._leaking(splits, gaps)
+        if {TRAIN, VAL} <= set(np.delete(splits, list(left_out)).tolist()):
+            if gaps:
+                self._note(
+                    "gaps", f"{len(gaps)} frames are left out as gaps between blocks of time"
+                )
+            return splits, left_out
+        del self.problems[said:]
+        if (earlier != UNKNOWN).any():
+            self._note("new split", "the earlier split leaves train or val empty, so was not kept")
+            return self._completed(supplied, {})
+        return np.full_like(splits, TRAIN), set()
 
     def _mended(self, splits: np.ndarray) -> np.ndarray:
         """The supplied split with stray frames moved, or no split if it leaks widely."""
@@ -87,7 +102,8 @@ class Splitter:
             lower = np.flatnonzero((splits >= TRAIN) & (splits < split))
             twins |= self._twins.find(lower, np.flatnonzero(splits == split), splits)
         held_out = int((splits > TRAIN).sum())
-        if len(strays.keys() | twins.keys()) > max(2, WIDE_LEAK * held_out):
+        leaks = len(strays.keys() | twins.keys())
+        if leaks > max(2, WIDE_LEAK * held_out) or 0 < held_out <= leaks:
             names = next(
                 (
                     f" ({self._samples[a].name} and {self._samples[b].name}, for one)"

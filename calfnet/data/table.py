@@ -19,8 +19,9 @@ CHOICES = {"recording": None, "split": SPLIT_WORDS, "lighting": LIGHTING, "occlu
 def apply_table(table: Path, folder: Folder, entries: Sequence[Entry]) -> list[Problem]:
     """Write what the table says into `entries`, whose images `folder` names."""
     by_image = {entry.image: entry for entry in entries}
-    index = Folder(folder.root, images=list(by_image))
-    problems, said, matched = [], {}, False
+    index = Folder(folder.root, files=list(by_image))
+    said: dict[tuple[Path, str], str] = {}
+    problems, matched = [], False
     for line, image, row in _rows(table):
         if (path := index.find_image(image, table)) is None:
             message = f"no one labelled image is called {image!r}, so the row was not used"

@@ -65,7 +65,7 @@ class TwinFinder:
 
     def _mask(self, index: int) -> np.ndarray:
         sample, mask = self._samples[index], np.zeros(self._thumbnails[index].shape, np.float32)
-        y, x = mask.shape[0] / sample.height, mask.shape[1] / sample.width
+        y, x = len(mask) / sample.height, len(mask) / sample.width
         for _, left, top, right, bottom in sample.boxes:
             mask[int(top * y) : ceil(bottom * y), int(left * x) : ceil(right * x)] = 1
         return mask

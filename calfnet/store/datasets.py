@@ -26,12 +26,18 @@ COLUMNS = [field.name for field in fields(Sample) if field.name != "path"]
 
 def resolve_dataset(data: str) -> Dataset:
     """The dataset that DATA means on a command line, with its images on this machine."""
-    from calfnet.data.loading import load_dataset
+    from calfnet.data.loading import load_dataset, require_held_out
 
     if source := find_source(data):
         return load_dataset(source)
+    dataset = stage_named(data)
+    require_held_out(dataset)
+    return dataset
+
+
+def stage_named(name: str) -> Dataset:
     store = open_store()
-    return stage_dataset(store, find_version(store, data))
+    return stage_dataset(store, find_version(store, name))
 
 
 def find_source(data: str) -> Path | None:
@@ -184,7 +190,8 @@ def _parse(manifest: dict[str, Any], version: str) -> Dataset:
     def sample(row: dict[str, Any]) -> Sample:
         # Other tools, Ultralytics among them, know an image by its extension.
         path = images / row["digest"][:2] / (row["digest"] + Path(row["name"]).suffix.lower())
-        return Sample(**row | {"path": path, "boxes": tuple(Box(*box) for box in row["boxes"])})
+        boxes = tuple(Box(*box) for box in row.pop("boxes"))
+        return Sample(**row, path=path, boxes=boxes)
 
     dataset = Dataset(
         classes=tuple(manifest["classes"]),

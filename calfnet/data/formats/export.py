@@ -1,11 +1,13 @@
 """Labels as a tool wrote them, before any image has been opened."""
 
-from collections.abc import Iterable, Sequence
+import cmath
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from calfnet.data.dataset import Split
+from calfnet.data.dataset import SPLITS, Split
 from calfnet.data.formats.folder import Folder
 from calfnet.data.problems import Problem
 
@@ -19,10 +21,30 @@ class Shape(NamedTuple):
     right: float
     bottom: float
     line: int | None = None
+    others: tuple[str, ...] = ()
+    """Its further labels, of which the first stands in if `name` is dropped."""
+
+    def label(self, labels: Mapping[str, int]) -> int | None:
+        return next((labels[name] for name in (self.name, *self.others) if name in labels), None)
+
+
+def turned_corners(
+    left: float, top: float, right: float, bottom: float, degrees: float
+) -> list[float]:
+    """x, y, x, y... of a box that is turned about its centre."""
+    if not degrees:
+        return [left, top, right, bottom]
+    centre, turn = complex(left + right, top + bottom) / 2, cmath.rect(1, math.radians(degrees))
+    corners = [
+        centre + (complex(x, y) - centre) * turn for x in (left, right) for y in (top, bottom)
+    ]
+    return [value for corner in corners for value in (corner.real, corner.imag)]
 
 
 def enclose(name: str, points: Sequence[float], line: int | None) -> Shape:
-    """The box around x, y, x, y..."""
+    """The box around x, y, x, y... Raises ValueError for anything else."""
+    if len(points) % 2 or not all(map(math.isfinite, points)):
+        raise ValueError(points)
     xs, ys = points[::2], points[1::2]
     return Shape(name, min(xs), min(ys), max(xs), max(ys), line)
 
@@ -83,23 +105,49 @@ class Export:
             self.error(entry, "missing image", message, line)
         return entry
 
-    def pair(self, images: Sequence[Path], label_files: Sequence[Path]) -> dict[Path, Path]:
+    def pair(
+        self, images: Sequence[Path], label_files: Sequence[Path], splits: Mapping[Path, Split]
+    ) -> dict[Path, Path]:
         """Match one label file to each image, and record what is left over on either side."""
         pairs = self.folder.pair(images, label_files)
-        self.add_unlabelled(image for image in images if image not in pairs)
+        self._add_unlabelled((image for image in images if image not in pairs), splits)
         for file in sorted(set(label_files) - set(pairs.values())):
-            message = "no one image has this label file's name"
-            self.problems.append(Problem("error", "missing image", message, self.folder.name(file)))
+            self.file_error(file, "missing image", "no one image has this label file's name")
         return pairs
 
-    def add_unlabelled(self, images: Iterable[Path]) -> None:
+    def _add_unlabelled(self, images: Iterable[Path], splits: Mapping[Path, Split]) -> None:
         for image in images:
-            name, split = self.folder.name(image), self.folder.split_of(image)
+            name, split = self.folder.name(image), splits.get(image, self.folder.split_of(image))
             self.unlabelled.append(Entry(image=image, name=name, label_file=name, split=split))
+
+    def add_unmentioned(self) -> None:
+        mentioned = {entry.image for entry in self.entries}
+        self._add_unlabelled((i for i in self.folder.images if i not in mentioned), {})
+
+    def merge_repeats(self) -> None:
+        """Keep one entry for an image that several label files describe in the same way."""
+        kept: dict[Path, Entry] = {}
+        for entry in self.entries:
+            if (first := kept.setdefault(entry.image, entry)) is entry:
+                continue
+            if sorted(s[:5] for s in first.shapes) != sorted(s[:5] for s in entry.shapes):
+                message = f"{entry.name} is labelled again, and differently, in {entry.label_file}"
+                self.error(first, "labelled twice", message)
+            elif entry.split and first.split not in (None, entry.split):
+                message = f"{entry.name} is in both {first.split} and {entry.split}"
+                self.note(first, "listed twice", f"{message}, and is kept for the later one")
+            first.split = max(
+                filter(None, (first.split, entry.split)), key=SPLITS.index, default=None
+            )
+            first.faulty |= entry.faulty
+        self.entries = list(kept.values())
 
     def error(self, entry: Entry, kind: str, message: str, line: int | None = None) -> None:
         entry.faulty = True
-        self.problems.append(Problem("error", kind, message, entry.label_file, line))
+        self.problems.append(Problem("error", kind, message, entry.label_file, line, entry.name))
 
     def note(self, entry: Entry, kind: str, message: str, line: int | None = None) -> None:
-        self.problems.append(Problem("note", kind, message, entry.label_file, line))
+        self.problems.append(Problem("note", kind, message, entry.label_file, line, entry.name))
+
+    def file_error(self, file: Path, kind: str, message: str, line: int | None = None) -> None:
+        self.problems.append(Problem("error", kind, message, self.folder.name(file), line))

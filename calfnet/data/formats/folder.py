@@ -1,6 +1,7 @@
 """The files of an export: listing them, reading them and matching labels to images."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -31,13 +32,18 @@ SPLIT_WORDS: dict[str, Split] = {
 
 def normal(text: str) -> str:
     """One spelling for a name: macOS stores accents apart from their letters, others do not."""
-    return unicodedata.normalize("NFC", text).strip()
+    return unicodedata.normalize("NFC", text.encode(errors="replace").decode()).strip()
 
 
 def split_named(word: str) -> Split | None:
     """The split that a folder or list is named after: `valid`, `train2017`, `obj_val_data`."""
     word = word.lower().removeprefix("obj_").removesuffix("_data")
     return SPLIT_WORDS.get(word.rstrip("0123456789"))
+
+
+def split_in_name(file: Path) -> Split | None:
+    """The split of a label file such as `instances_train.json`."""
+    return next(filter(None, map(split_named, reversed(re.split(r"[\W_]", file.stem)))), None)
 
 
 def list_files(folder: Path) -> list[Path]:
@@ -69,18 +75,19 @@ def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
 class Folder:
     """The files below `root`. Messages name them relative to it, after `prefix`."""
 
-    def __init__(self, root: Path, prefix: str = "", images: list[Path] | None = None) -> None:
+    def __init__(self, root: Path, prefix: str = "", files: list[Path] | None = None) -> None:
         self.root = root
         self.prefix = prefix
-        self._images = images
+        self._files = files
+        self._start = f"{root}{os.sep}"
 
     @cached_property
     def files(self) -> list[Path]:
-        return list_files(self.root)
+        return list_files(self.root) if self._files is None else self._files
 
     @cached_property
     def images(self) -> list[Path]:
-        return self._images or with_suffix(self.files, *IMAGE_SUFFIXES)
+        return with_suffix(self.files, *IMAGE_SUFFIXES)
 
     def name(self, file: Path) -> str:
         return self.prefix + "/".join(self._parts(file))
@@ -90,7 +97,10 @@ class Folder:
         return next(filter(None, map(split_named, reversed(self._parts(file)[:-1]))), None)
 
     def _parts(self, file: Path) -> list[str]:
-        return normal(os.path.relpath(file, self.root)).split(os.sep)  # noqa: PTH206
+        text = str(file)
+        inside = text.startswith(self._start) and ".." not in text  # relpath is slow.
+        relative = text[len(self._start) :] if inside else os.path.relpath(file, self.root)
+        return normal(relative).replace(os.sep, "/").split("/")
 
     def read_bytes(self, file: Path) -> bytes:
         try:
@@ -102,6 +112,15 @@ class Folder:
             return file.read_bytes()
         except OSError as error:
             raise CalfnetError(f"{self.name(file)} cannot be read: {error.strerror}.") from error
+
+    def read_plain(self, file: Path) -> bytes:
+        """Bytes to recognise a format by. UTF-16 must be recognised too, to be refused by name."""
+        return self.read_bytes(file).replace(b"\0", b"")
+
+    def xml_root(self, file: Path) -> str | None:
+        """`annotation` for Pascal VOC and `annotations` for CVAT, even in a damaged file."""
+        found = re.search(rb"<(annotations?)[\s>/]", self.read_plain(file))
+        return found[1].decode() if found else None
 
     def read_text(self, file: Path) -> str:
         try:
@@ -157,13 +176,15 @@ class Folder:
         """
         parts = PureWindowsPath(normal(written).casefold()).parts
         namesakes = self._by_name.get(parts[-1], []) if parts else []
+        if len(namesakes) > 8 and len(parts) > 1:  # Every video's folder has a frame 1.
+            namesakes = self._by_name.get("/".join(parts[-2:]), namesakes)
         if len(namesakes) < 2:
             return namesakes[0] if namesakes else None
 
         def fit(image: Path) -> tuple[int, bool, int]:
-            own = [part.casefold() for part in self._parts(image)]
+            own = [part.casefold() for part in self._parts(image)[:-1]]
             return (
-                _common_length(own[::-1], parts[::-1]),
+                _common_length(own[::-1], parts[-2::-1]),
                 self.split_of(image) == split,
                 _common_length(image.parts, near.parts),
             )
@@ -173,9 +194,9 @@ class Folder:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        """Images by file name, and by stem: CVAT and VOC lists leave the extension out."""
+        """Images by name, by folder and name, and by stem: lists may leave the extension out."""
         index = defaultdict(list)
         for image in self.images:
-            for name in (image.name, image.stem):
+            for name in (image.name, image.stem, f"{image.parent.name}/{image.name}"):
                 index[normal(name).casefold()].append(image)
         return index

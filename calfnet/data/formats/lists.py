@@ -1,6 +1,6 @@
 """The text lists that come with YOLO and VOC exports: class names, and images by split."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from calfnet.data.dataset import SPLITS, Split
@@ -43,13 +43,13 @@ def listed_splits(export: Export) -> dict[Path, Split]:
             if image := folder.find_image(line, file, split):
                 members[split].append(image)
             else:
-                export.problems.append(missing_from_list(folder.name(file), number, line))
+                missing_from_list(export, file, number, line)
     return one_split_each(export, members)
 
 
-def missing_from_list(file: str, number: int, line: str) -> Problem:
+def missing_from_list(export: Export, file: Path, number: int, line: str) -> None:
     message = f"lists {line!r}, but the folder has no one image of that name"
-    return Problem("error", "missing image", message, file, number)
+    export.file_error(file, "missing image", message, number)
 
 
 def one_split_each(export: Export, members: Mapping[Split, Sequence[Path]]) -> dict[Path, Split]:
@@ -59,7 +59,7 @@ def one_split_each(export: Export, members: Mapping[Split, Sequence[Path]]) -> d
     """
     splits = {image: split for split in SPLITS for image in members[split]}
     for split in SPLITS:
-        for image in _moved(members[split], splits, split):
+        for image in (image for image in members[split] if splits[image] != split):
             message = f"listed for both {split} and {splits[image]}, so not used for {split}"
             export.problems.append(
                 Problem("note", "listed twice", message, export.folder.name(image))
@@ -67,7 +67,3 @@ def one_split_each(export: Export, members: Mapping[Split, Sequence[Path]]) -> d
     if members["train"] and "train" not in splits.values():
         return dict.fromkeys(splits, "train")
     return splits
-
-
-def _moved(images: Iterable[Path], splits: Mapping[Path, Split], split: Split) -> list[Path]:
-    return [image for image in images if splits[image] != split]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -29,7 +29,7 @@ OVERHANG = 0.1  # Tools let a shape hang a little over the edge; far past it, th
 def settings_files(folder: Folder) -> list[Path]:
     """The YAML files that name classes."""
     files = with_suffix(folder.files, ".yaml", ".yml")
-    return [file for file in files if re.search(rb"\bnames['\"]?\s*:", folder.read_bytes(file))]
+    return [file for file in files if re.search(rb"\bnames['\"]?\s*:", folder.read_plain(file))]
 
 
 def label_files(folder: Folder) -> list[Path]:
@@ -38,13 +38,13 @@ def label_files(folder: Folder) -> list[Path]:
     return [f for f in with_suffix(folder.files, ".txt") if normal(f.stem).casefold() in stems]
 
 
-def read(folder: Folder) -> Export:
+def read(folder: Folder, _: Sequence[Path]) -> Export:
     """A folder with a data.yaml, or with a list of class names."""
     settings = settings_files(folder)
     if len(settings) > 1:
-        names = ", ".join(map(folder.name, settings))
+        files = ", ".join(map(folder.name, settings))
         raise CalfnetError(
-            f"{folder.root} holds several datasets ({names}). Name one of the files."
+            f"{folder.root} holds several datasets ({files}). Name one of the files."
         )
     if settings:
         return read_settings(folder, settings[0])
@@ -80,9 +80,8 @@ def read_settings(folder: Folder, file: Path) -> Export:
     export = Export(folder, class_names(folder, file))
     members = {split: _members(export, file, settings, split) for split in SPLITS}
     splits = lists.one_split_each(export, members)
-    images = list(splits) or folder.images
-    if not images:
-        raise CalfnetError(f"{folder.name(file)} names no train or val images, and none lie by it.")
+    # CVAT and others may give names alone, and leave the rest to the folders.
+    images = list(splits) if any(map(split_named, settings)) else folder.images
     parents = {image.parent for image in images}
     parents |= {_label_folder(parent) for parent in parents}
     files = [file for parent in sorted(parents) if parent.is_dir() for file in parent.glob("[!.]*")]
@@ -145,9 +144,10 @@ def _members(export: Export, file: Path, settings: dict[str, Any], split: Split)
         place = _locate(written, bases)
         if place is None:
             message = f"{split} is {written!r}, which does not exist"
-            if split != "test":  # Roboflow writes a test line even when it exports no such split.
-                raise CalfnetError(f"{folder.name(file)}: {message}. Correct the path.")
-            export.problems.append(Problem("note", "missing split", message, folder.name(file)))
+            if split == "test":  # Roboflow writes a test line even when it exports no such split.
+                export.problems.append(Problem("note", "missing split", message, folder.name(file)))
+            else:
+                export.file_error(file, "missing split", message)
         elif place.is_dir():
             images += with_suffix(list_files(place), *IMAGE_SUFFIXES)
         else:
@@ -155,9 +155,7 @@ def _members(export: Export, file: Path, settings: dict[str, Any], split: Split)
                 if image := _locate(line, [place.parent, *bases]):
                     images.append(image)
                 else:
-                    export.problems.append(
-                        lists.missing_from_list(folder.name(place), number, line)
-                    )
+                    lists.missing_from_list(export, place, number, line)
     return images
 
 
@@ -190,7 +188,7 @@ def _is_labelimg(class_list: Path) -> bool:
 
 def _pairs(
     export: Export, images: Sequence[Path], files: Sequence[Path], splits: dict[Path, Split]
-) -> Any:
+) -> Iterable[tuple[Path, Path]]:
     stems = {normal(image.stem).casefold() for image in images}
     labels = [
         file
@@ -198,10 +196,7 @@ def _pairs(
         if normal(file.stem).casefold() in stems
         or re.match(rb"\W*\d+(\s+[\d.]+){4}", export.folder.read_bytes(file))
     ]
-    pairs = export.pair(images, labels)
-    for entry in export.unlabelled:
-        entry.split = splits.get(entry.image, entry.split)
-    return progress(pairs.items(), "Reading labels")
+    return progress(export.pair(images, labels, splits).items(), "Reading labels")
 
 
 def _read_rows(

@@ -1,0 +1,24 @@
+"""A dataset that was imported before, as one more source of labels."""
+
+from pathlib import Path
+
+from calfnet.data.dataset import Dataset
+from calfnet.data.formats.export import Entry, Export, Shape
+from calfnet.data.formats.folder import Folder
+
+
+def as_export(dataset: Dataset) -> Export:
+    entries = [
+        Entry(
+            image=sample.path,
+            name=sample.name,
+            label_file=sample.name,
+            shapes=[Shape(dataset.classes[box.label], *box[1:]) for box in sample.boxes],
+            split=sample.split,
+            recording=sample.recording,
+            lighting=sample.lighting,
+            occlusion=sample.occlusion,
+        )
+        for sample in dataset.samples
+    ]
+    return Export(Folder(Path(), files=[]), list(dataset.classes), entries)
