@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.isolation import isolate
+
 pytest_plugins = ["tests.scenes"] if Path(__file__).with_name("scenes.py").exists() else []
 
-# This runs before calfnet is imported. Ray keeps a token under HOME, and its sockets need a
-# short path.
+# This runs before calfnet is imported, and before any thread starts.
+IS_ISOLATED = isolate()
+# Ray keeps a token under HOME, and its sockets need a short path.
 SESSION = tempfile.TemporaryDirectory(prefix="calf", dir="/tmp", ignore_cleanup_errors=True)
 for name in list(os.environ):
     if name.startswith(("AWS_", "CALFNET_", "MLFLOW_", "RAY_", "YOLO_")):
@@ -36,6 +39,12 @@ def calfnet_home(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("CALFNET_HOME", str(home))
     return home
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    if not IS_ISOLATED:
+        pytest.skip("needs Linux, iproute2 and the right to make a network namespace")
 
 
 def serve(make_launch, home):
