@@ -52,11 +52,13 @@ def inspect(path: Path) -> Inspection | str:
         return too_large
     except (OSError, ValueError, SyntaxError) as error:
         return getattr(error, "strerror", None) or "corrupt, or not an image"
-    fits = (flag for factor, flag in REDUCTIONS.items() if min(width, height) >= factor * THUMBNAIL)
+    # The reduced image must still show which side is longer.
+    margin = min(width // THUMBNAIL, height // THUMBNAIL, abs(width - height) or 8)
+    fits = (flag for factor, flag in REDUCTIONS.items() if factor <= margin)
     pixels = cv2.imdecode(np.frombuffer(content, np.uint8), next(fits, cv2.IMREAD_COLOR))
     if pixels is None:
         return "corrupt or cut short"
-    if orientation in (5, 6, 7, 8):
+    if (width > height) != (pixels.shape[1] > pixels.shape[0]):  # The decoder turned it upright.
         width, height = height, width
     small = cv2.resize(pixels, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA)
     digest = hashlib.sha256(content).hexdigest()

@@ -14,11 +14,10 @@ OCCLUSION = ("light", "medium", "heavy")
 def estimate_lighting(pixels: np.ndarray) -> str:
     """Night is dark, or colourless as under infrared lamps. Overexposed is partly burnt out."""
     first, second, third = pixels.transpose(2, 0, 1).astype(np.int16)
-    grey = (first + second + third) / 3
-    if (grey >= 240).mean() >= 0.10:
+    if (np.maximum(np.maximum(first, second), third) >= 245).mean() >= 0.15:
         return "overexposed"
     colour = (abs(first - second) + abs(second - third)).mean()
-    return "night" if grey.mean() < 60 or colour < 3 else "day"
+    return "night" if pixels.mean() < 60 or colour < 3 else "day"
 
 
 def estimate_occlusion(boxes: Sequence[Box]) -> str:

@@ -43,7 +43,7 @@ class Footage:
         weights = [
             (f.name, f.stat().st_size, f.stat().st_mtime) for f in sorted(Path(embedder).glob("*"))
         ]
-        return cls(path.absolute(), identity, every, embedder, f"{embedder} {weights}")
+        return cls(path.resolve(), identity, every, embedder, f"{embedder} {weights}")
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from calfnet.errors import CalfnetError
-from calfnet.hardware import best_device
+from calfnet.hardware import best_device, fastest_dtype
 
 # DINO was trained on ImageNet's statistics.
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
@@ -36,9 +36,9 @@ class Dino:
         options = (
             {"interpolate_pos_encoding": True} if self._model.config.model_type == "vit" else {}
         )
-        tokens = self._model(
-            batch.permute(0, 3, 1, 2).to(self._device), **options
-        ).last_hidden_state
+        batch, dtype = batch.permute(0, 3, 1, 2).to(self._device), fastest_dtype(self._device)
+        with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32):
+            tokens = self._model(batch, **options).last_hidden_state
         return torch.nn.functional.normalize(tokens[:, 0].float()).half().cpu().numpy()
 
 

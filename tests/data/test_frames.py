@@ -1,0 +1,160 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from calfnet.data.frames import candidates
+from calfnet.data.frames.choice import choose_frames
+from calfnet.data.frames.dino import Dino
+from calfnet.data.frames.proposals import Proposer
+from calfnet.data.images import read_image
+from calfnet.data.video import Video, frame_pixels
+from calfnet.errors import CalfnetError
+from tests.data.exports import check, found
+
+RARE = range(31, 34)
+
+
+def write_video(path, pictures, seconds=None, rotation=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 1, {"g": "10", "bf": "0"}, width=64, height=48)
+        stream.codec_context.time_base = Fraction(1, 1000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for picture, now in zip(pictures, seconds or range(len(pictures)), strict=True):
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+            frame.pts, frame.time_base = round(now * 1000), Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def pictures(seed=0):
+    """A minute of a grey animal that drifts about, and turns red for three seconds."""
+    frames = np.random.default_rng(seed).integers(90, 110, (60, 48, 64, 3), np.uint8)
+    for second, frame in enumerate(frames):
+        frame[8:40, second // 6 :][:, :40] = (250, 20, 20) if second in RARE else 180
+    return frames
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    config = Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=56, patch_size=4
+    )
+    folder = tmp_path_factory.mktemp("dino")
+    Dinov2Model(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def choose(tmp_path, embedder):
+    def run(*videos, count=4, **options):
+        videos = videos or [write_video(tmp_path / "pen.mp4", pictures())]
+        return choose_frames(videos, count, tmp_path / "out", every=1, embedder=embedder, **options)
+
+    return run
+
+
+def test_a_rare_sight_is_chosen_and_each_file_shows_its_stated_time(choose, tmp_path):
+    chosen = choose()
+    rows = list(csv.DictReader((tmp_path / "out/frames.csv").read_text("utf-8-sig").splitlines()))
+    assert (len(rows), chosen.sampled) == (4, 60)
+    assert any(float(row["seconds"]) in RARE for row in rows)
+    for row in rows:
+        second = round(float(row["seconds"]))
+        assert row["video"] == str(tmp_path / "pen.mp4") and f"_t{second:06}000ms" in row["image"]
+        shown = read_image(tmp_path / "out" / row["image"]).astype(float)
+        assert abs(shown - pictures()[second]).mean() < 7
+
+
+def test_an_interrupted_run_resumes_and_a_finished_one_embeds_nothing(choose, monkeypatch):
+    batches, embed = [], Dino.embed
+
+    def counted(self, images):
+        batches.append(len(images))
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        return embed(self, images)
+
+    monkeypatch.setattr(Dino, "embed", counted)
+    monkeypatch.setattr(candidates, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        choose()
+    resumed = choose()
+    assert choose() == resumed
+    assert batches == [16, 16, 16, 16, 12]
+    resumed.frames[0].footage.checkpoint.unlink()
+    assert choose() == resumed
+
+
+def test_proposals_import_as_model_labelled_and_never_replace_corrections(choose, tmp_path):
+    rows = np.array([[4, 8, 40, 40, 0.9, 1], [4, 8, 40, 40, 0.3, 0]])
+    proposer = Proposer(["lying", "<站立>"], lambda image: rows)
+    first = tmp_path / "out" / choose(proposer=proposer).frames[0].name
+    checked = check(tmp_path / "out")
+    assert checked.boxes == {"<站立>": 4} and len(found(checked, "model-labelled")) == 4
+    assert len({sample.recording for sample in checked.dataset.samples}) == 1
+    first.with_suffix(".xml").write_text("corrected")
+    choose(proposer=proposer)
+    assert first.with_suffix(".xml").read_text() == "corrected"
+    assert (tmp_path / "out/frames.csv").read_text().count("\n") == 5
+
+
+def test_namesakes_stay_apart_and_a_broken_video_is_reported(choose, tmp_path):
+    for camera in (1, 2):
+        video = write_video(tmp_path / f"videos/cam{camera}/=a.mp4", pictures(camera)[:3])
+    shutil.copy(video, video.with_name("copy.mp4"))
+    video.with_name("cut.mp4").write_bytes(video.read_bytes()[:200])
+    chosen = choose(tmp_path / "videos", count=10)
+    assert len(list((tmp_path / "out").glob("_a-*.jpg"))) == chosen.sampled == 6
+    assert [problem.kind for problem in chosen.problems] == ["unreadable video", "few frames"]
+    with pytest.raises(CalfnetError, match=r"cut\.mp4 does not open as a video"):
+        choose(video.with_name("cut.mp4"))
+
+
+def test_time_comes_from_timestamps_and_a_short_file_is_reported(tmp_path):
+    seconds = [0, 0.1, 0.2, 5, *range(20, 76)]
+    path = write_video(tmp_path / "a.mkv", pictures(), [now + 100 for now in seconds])
+    assert [now for now, _ in Video(path)] == pytest.approx(seconds)
+    path = write_video(tmp_path / "b.mkv", pictures())
+    video = Video(path)
+    assert len(list(video)) == 60 and not video.faults
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert 10 < len(list(video)) < 50 and "could be decoded" in video.faults[0]
+
+
+def test_a_rotated_video_gives_upright_frames(tmp_path):
+    ((_, frame),) = Video(write_video(tmp_path / "a.mp4", pictures()[31:32], rotation=90))
+    assert abs(frame_pixels(frame).astype(float) - np.rot90(pictures()[31])).mean() < 7
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    with pytest.raises(CalfnetError, match="Cannot load the embedding model"):
+        Dino(str(tmp_path))
+
+
+def test_the_ray_job_chooses_the_same_frames(choose, embedder, tmp_path):
+    videos = [write_video(tmp_path / f"{seed}.mp4", pictures(seed)) for seed in (1, 2)]
+    job = Path(__file__).parents[2] / "jobs" / "choose_frames.py"
+    options = ["--count", "4", "--out", tmp_path / "ray", "--embedder", embedder, "--json"]
+    printed = subprocess.check_output(
+        [sys.executable, job, *videos, *options],
+        env=os.environ | {"CALFNET_HOME": str(tmp_path / "home")},
+    )
+    images = [Path(file["image"]) for file in json.loads(printed)["files"]]
+    assert [image.name for image in images] == [frame.name for frame in choose(*videos).frames]
+    assert all(image.exists() for image in images)
