@@ -10,7 +10,7 @@ import numpy as np
 BEHAVIOURS = ("walking", "standing", "lying", "eating", "drinking", "mounting")
 LIGHTINGS = ("day", "overexposed", "night")
 
-# The pen is 16 wide and 9 deep, seen from above at a slant. Feed is on the left, water on the right.
+# The pen is seen from above at a slant. Feed is on the left, and water on the right.
 WIDTH, DEPTH = 16.0, 9.0
 BACK, FRONT = 3.0, 8.6
 TROUGH = 0.9

@@ -48,6 +48,7 @@ class Scores:
     """Means over the classes that have boxes. Precision and recall are at the best mean F1."""
 
     images: int
+    boxes: int
     map50: float
     map50_95: float
     precision: float
@@ -97,6 +98,7 @@ def score(matches: Sequence[Matches], classes: Sequence[str]) -> Scores:
     columns = {"map50": ap[:, 0], "map50_95": ap.mean(1), "precision": precision, "recall": recall}
     return Scores(
         images=len(matches),
+        boxes=len(actual),
         **{name: float(column.sum() / max(len(present), 1)) for name, column in columns.items()},
         classes={
             classes[label]: ClassScores(

@@ -5,6 +5,8 @@ A blueprint is Ultralytics' model YAML as a dictionary: one row of
 """
 
 import copy
+import re
+from pathlib import Path
 from typing import Any
 
 from ultralytics.nn.modules import C2f
@@ -38,6 +40,11 @@ BLOCKS = {
     *("Concat", "Detect", "nn.Upsample"),
 }
 KEYS = {"nc", "backbone", "head", "scale", "scales", "depth_multiple", "width_multiple", "reg_max"}
+
+
+def is_architecture(model: str) -> bool:
+    """Whether MODEL on a command line is meant as a name, rather than a file or an address."""
+    return model in ARCHITECTURES or not (re.search(r"[./:\\]", model) or Path(model).exists())
 
 
 def blueprint_of(architecture: str) -> Blueprint:

@@ -9,6 +9,7 @@ import torch
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.torch_utils import get_flops
 
+from calfnet.errors import check_ranges
 from calfnet.models.architectures import blueprint_of, build_network
 
 # The size at which the papers, and Ultralytics, quote FLOPs.
@@ -27,6 +28,9 @@ class Detector:
     """The longer side of its input, in pixels."""
     synthetic: bool = False
     """Whether it was last trained on generated data."""
+
+    def __post_init__(self) -> None:
+        check_ranges(self, 64, 4096, "imgsz")
 
     def copy(self) -> Self:
         return replace(self, network=copy.deepcopy(self.network))

@@ -1,5 +1,7 @@
 """Starting from weights that were trained elsewhere."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -59,6 +61,21 @@ def read_ultralytics(path: Path) -> Detector:
         classes=classes,
         imgsz=imgsz if isinstance(imgsz, int) else max(imgsz),
     )
+
+
+def in_class_order(detector: Detector, classes: Sequence[str]) -> Detector:
+    """The same model with its outputs in the order of `classes`, which must be its own."""
+    if sorted(detector.classes) != sorted(classes):
+        raise CalfnetError(
+            f"the model's classes are {', '.join(detector.classes)}, but the data's are"
+            f" {', '.join(classes)}. To learn these, start dense training from it with --weights."
+        )
+    order = [detector.classes.index(name) for name in classes]
+    detector = replace(detector.copy(), classes=tuple(classes))
+    for tower in detector.network.model[-1].cv3:
+        for parameter in tower[-1].parameters():
+            parameter.data = parameter.data[order]
+    return detector
 
 
 def transfer(source: Detector, target: Detector) -> tuple[Detector, float]:

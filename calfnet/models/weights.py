@@ -19,6 +19,12 @@ FORMAT_VERSION = 1
 
 def save_detector(detector: Detector, path: Path) -> None:
     """Write the weights file. A reader never sees half of one."""
+    with replacing(path) as draft:
+        draft.write_bytes(weights_file(detector))
+
+
+def weights_file(detector: Detector) -> bytes:
+    """The file's content, which is the same for the same detector."""
     network = detector.network
     description = {
         "format_version": FORMAT_VERSION,
@@ -31,8 +37,7 @@ def save_detector(detector: Detector, path: Path) -> None:
     }
     tensors = {key: value.contiguous() for key, value in network.state_dict().items()}
     metadata = {"calfnet": json.dumps(description, sort_keys=True)}
-    with replacing(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, metadata))
+    return safetensors.torch.save(tensors, metadata)
 
 
 def load_detector(path: Path) -> Detector:

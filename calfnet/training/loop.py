@@ -1,0 +1,121 @@
+"""A whole training run: epochs, validation and checkpoints."""
+
+import io
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from calfnet.data.dataset import Dataset
+from calfnet.data.decoded import Frames
+from calfnet.errors import CalfnetError
+from calfnet.evaluation.accuracy import evaluate
+from calfnet.evaluation.predictor import torch_predictor
+from calfnet.hardware import best_device
+from calfnet.models.detector import Detector
+from calfnet.models.pretrained import in_class_order
+from calfnet.training.settings import Training
+from calfnet.training.sparsity import Sparsity, near_zero_share
+from calfnet.training.trainer import Trainer
+
+CHECKPOINT_VERSION = 1
+# One image is validated for this many trained on, which keeps validation under a tenth of a run.
+TRAINED_PER_VALIDATED = 25
+
+Metrics = dict[str, float]
+
+
+class OutOfMemoryError(CalfnetError):
+    """A batch did not fit. The batch size is never changed to make it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    """Where a run keeps its state, so that it can go on after being ended."""
+
+    load: Callable[[], bytes | None]
+    save: Callable[[bytes], None]
+    seconds: float
+    """The least time between two checkpoints."""
+
+
+def train(
+    detector: Detector,
+    dataset: Dataset,
+    settings: Training,
+    *,
+    sparsity: Sparsity | None = None,
+    checkpoints: Checkpoints | None = None,
+    report: Callable[[Metrics], None] = lambda metrics: None,
+) -> Detector:
+    """Train a copy of `detector`, calling `report` for each epoch, resumed ones included.
+
+    Returns the averaged weights of the best validated epoch. With `sparsity` it is the last
+    epoch instead, since the best may come before the penalty has acted.
+    """
+    detector = in_class_order(detector, dataset.classes)
+    if not settings.epochs:
+        return detector
+    detector = replace(detector, synthetic=dataset.synthetic)
+    images, validation = dataset.split("train"), dataset.split("val")
+    device = best_device()
+    trainer = Trainer(detector, Frames(images, detector.imgsz), settings, device, sparsity)
+    interval = math.ceil(TRAINED_PER_VALIDATED * len(validation) / len(images))
+    start, best, best_fitness = 0, detector.copy(), -1.0
+    history: list[Metrics] = []
+    if checkpoints and (saved := checkpoints.load()):
+        state = torch.load(io.BytesIO(saved), "cpu", weights_only=True)
+        if state["format_version"] == CHECKPOINT_VERSION:
+            trainer.restore(state["trainer"])
+            best.network.load_state_dict(state["best"])
+            start, best_fitness = len(history := state["history"]), state["best_fitness"]
+            for metrics in history:
+                report(metrics)
+
+    saved_at = time.monotonic()
+    for epoch in range(start + 1, settings.epochs + 1):
+        began = time.monotonic()
+        metrics = _run_epoch(trainer, epoch)
+        metrics["epoch_seconds"] = time.monotonic() - began
+        left = settings.epochs - epoch
+        if left % interval == 0 and (not left or epoch > interval / 2):
+            candidate = trainer.averaged()
+            scores = evaluate(torch_predictor(candidate, device), validation, dataset.classes)
+            metrics |= {"val_map50": scores.map50, "val_map50_95": scores.map50_95}
+            metrics["near_zero_scales"] = near_zero_share(candidate.network)
+            if sparsity or scores.map50 + scores.map50_95 >= best_fitness:
+                best, best_fitness = candidate, scores.map50 + scores.map50_95
+        history.append(metrics)
+        report(metrics)
+        if checkpoints and left and time.monotonic() - saved_at >= checkpoints.seconds:
+            state = {
+                "format_version": CHECKPOINT_VERSION,
+                "history": history,
+                "trainer": trainer.state(),
+                "best": best.network.state_dict(),
+                "best_fitness": best_fitness,
+            }
+            torch.save(state, buffer := io.BytesIO())
+            checkpoints.save(buffer.getvalue())
+            saved_at = time.monotonic()
+    return best
+
+
+def _run_epoch(trainer: Trainer, epoch: int) -> Metrics:
+    settings = trainer.settings
+    try:
+        losses = trainer.run_epoch(epoch - 1)
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(
+            f"the GPU ran out of memory at batch {settings.batch}. Lower the batch or imgsz, or"
+            " give each trial a larger share of the GPU."
+        ) from error
+    if not math.isfinite(sum(losses)):
+        raise CalfnetError(
+            f"training diverged in epoch {epoch}: the loss is {sum(losses)}. Lower the learning"
+            f" rate ({settings.learning_rate}) or the sparsity rate."
+        )
+    names = ("epoch", "box_loss", "class_loss", "dfl_loss")
+    return dict(zip(names, (epoch, *losses), strict=True))

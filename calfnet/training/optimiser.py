@@ -1,0 +1,80 @@
+"""Turning gradients into new weights: the optimisers, their schedule and the weight average."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from calfnet.training.muon import Muon
+from calfnet.training.settings import Training
+from calfnet.training.sparsity import scales_of
+
+# Under Muon, AdamW moves the biases, scales and output layers at this share of the learning rate.
+ADAM_SHARE = 0.5
+# Under Muon, SGD moves the scales at this rate while a sparsity penalty pulls on them.
+import os
+
+SCALE_RATE = float(os.environ.get("SR", 0.05))
+# The average reaches back over this share of the steps so far, and 10,000 steps at most.
+AVERAGE_SHARE = 0.05
+
+
+def optimisers_for(
+    network: nn.Module, settings: Training, dtype: torch.dtype, sparse: bool
+) -> list[torch.optim.Optimizer]:
+    """Between them, they hold each trained parameter once."""
+    rate, momentum = settings.learning_rate, settings.momentum
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+    def sgd(groups: list[dict[str, Any]]) -> torch.optim.SGD:
+        return torch.optim.SGD(groups, rate, momentum, nesterov=True, fused=True)
+
+    if settings.optimizer == "sgd":
+        kernels = [parameter for parameter in trained if parameter.ndim > 1]
+        others = [parameter for parameter in trained if parameter.ndim == 1]
+        return [
+            sgd([{"params": kernels, "weight_decay": settings.weight_decay}, {"params": others}])
+        ]
+
+    hidden = [
+        layer.weight
+        for layer in network.modules()
+        if isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.bias is None
+        if layer.weight.requires_grad
+    ]
+    # A scale survives the penalty by the size of its gradient, which Adam would divide away.
+    scales = scales_of(network) if sparse else []
+    taken = {id(parameter) for parameter in hidden + scales}
+    others = [parameter for parameter in trained if id(parameter) not in taken]
+    return [
+        Muon(hidden, rate, momentum, settings.weight_decay, dtype),
+        torch.optim.AdamW(others, rate * ADAM_SHARE, (momentum, 0.99), weight_decay=0, fused=True),
+        *([sgd([{"params": scales, "lr": SCALE_RATE}])] if sparse else []),
+    ]
+
+
+def schedule(settings: Training, steps: int) -> list[float]:
+    """The share of the learning rate at each optimiser step of a run."""
+    warmup = steps * min(settings.warmup_epochs / settings.epochs, 0.1)
+
+    def share(step: int) -> float:
+        done = step / steps
+        left = 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        decayed = settings.final_rate + (1 - settings.final_rate) * left
+        return decayed * min(1, (step + 1) / (warmup + 1))
+
+    return [share(step) for step in range(steps)]
+
+
+class Average:
+    """An exponential moving average of a network's weights and BatchNorm statistics."""
+
+    def __init__(self, network: nn.Module) -> None:
+        state = network.state_dict()
+        self._live = [value for value in state.values() if value.is_floating_point()]
+        self.state = {key: value.clone() for key, value in state.items()}
+        self._mean = [value for value in self.state.values() if value.is_floating_point()]
+
+    def update(self, step: int) -> None:
+        torch._foreach_lerp_(self._mean, self._live, 1 / min(1 + AVERAGE_SHARE * step, 10_000))

@@ -1,0 +1,148 @@
+"""One epoch of training, and the state that lasts from one to the next."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from calfnet.data.decoded import Frames
+from calfnet.hardware import fastest_dtype
+from calfnet.models.detector import Detector
+from calfnet.models.outputs import RawOutputs
+from calfnet.training.augment import augment
+from calfnet.training.graphs import Forward, checked, cuda_graphed
+from calfnet.training.loss import DetectionLoss
+from calfnet.training.narrow_norm import widen_norms
+from calfnet.training.optimiser import Average, optimisers_for, schedule
+from calfnet.training.settings import Training
+from calfnet.training.sparsity import Sparsity, pulls
+
+# Ultralytics' limit on the gradient's norm is 10 for the sum over 64 images.
+CLIP_PER_IMAGE = 10 / 64
+# The weight average smooths the statistics, so they can follow faster than at Ultralytics' 0.03.
+NORM_MOMENTUM = 0.1
+# Capturing and checking a CUDA graph costs about ten steps.
+GRAPH_STEPS = 200
+
+
+class Trainer:
+    """A copy of a detector on a device, with its optimisers and weight average."""
+
+    def __init__(
+        self,
+        detector: Detector,
+        frames: Frames,
+        settings: Training,
+        device: torch.device,
+        sparsity: Sparsity | None = None,
+    ) -> None:
+        self.detector, self.frames, self.settings, self.device = detector, frames, settings, device
+        auto = settings.precision == "auto"
+        self.dtype = fastest_dtype(device) if auto else getattr(torch, settings.precision)
+        self.network = detector.copy().network.to(device, memory_format=torch.channels_last).train()
+        for layer in self.network.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = NORM_MOMENTUM
+        if device.type == "cpu":
+            widen_norms(self.network)
+        self.optimisers = optimisers_for(self.network, settings, self.dtype, bool(sparsity))
+        self.groups = [group for each in self.optimisers for group in each.param_groups]
+        for group in self.groups:
+            group["peak"] = group["lr"]
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.average = Average(self.network)
+        strides = [int(stride) for stride in detector.network.stride]
+        self.loss = DetectionLoss(
+            strides, frames.shape, settings.batch, device, settings.label_smoothing
+        )
+
+        self.batches = math.ceil(len(frames) / settings.batch)
+        self.steps = math.ceil(self.batches / settings.accumulate)
+        self.rates = schedule(settings, self.steps * settings.epochs)
+        self.pulls = pulls(
+            sparsity.rate if sparsity else 0, self.rates, len(frames) * settings.epochs
+        )
+        self.penalise = sparsity.penalty(self.network) if sparsity else None
+
+        frames.keep_on(device)
+        outputs = RawOutputs(self.network)
+        self.forward: Forward = outputs
+        if device.type == "cuda" and self.batches * settings.epochs >= GRAPH_STEPS:
+            images, _ = next(self._batches(0))
+            self.forward = checked(outputs, cuda_graphed, images, self._autocast)
+
+    def run_epoch(self, epoch: int) -> list[float]:
+        """Train on every image once, and give the mean box, class and distribution losses."""
+        total = torch.zeros(3, device=self.device)
+        for index, (images, targets) in enumerate(self._batches(epoch), 1):
+            with self._autocast():
+                sides, logits = self.forward(images)
+            losses = self.loss(sides, logits, targets)
+            self.scaler.scale(losses.sum() * len(images)).backward()
+            total += losses.detach()
+            if index % self.settings.accumulate == 0 or index == self.batches:
+                self._step(epoch * self.steps + (index - 1) // self.settings.accumulate)
+        return (total / self.batches).tolist()
+
+    def averaged(self) -> Detector:
+        """The detector with the averaged weights."""
+        detector = self.detector.copy()
+        detector.network.load_state_dict(self.average.state)
+        return detector
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "average": self.average.state,
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        for key, value in self.average.state.items():
+            value.copy_(state["average"][key])
+        for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+        self.groups = [group for each in self.optimisers for group in each.param_groups]
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def _autocast(self) -> torch.autocast:
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype, enabled, cache_enabled=False)
+
+    def _batches(self, epoch: int) -> Iterator[tuple[Tensor, np.ndarray]]:
+        """An epoch's batches follow from the seed and the epoch, so resuming needs no RNG state."""
+        settings, count = self.settings, len(self.frames)
+        rng = np.random.default_rng([settings.seed, epoch])
+        plain_epochs = min(10, round(settings.augmentation.plain_share * settings.epochs))
+        side = 2 if settings.augmentation.mosaic and epoch < settings.epochs - plain_epochs else 1
+        # Batches keep one shape: the last is filled up with images from the first.
+        tiles = [
+            np.resize(rng.permutation(count), (self.batches, settings.batch))
+            for _ in range(side**2)
+        ]
+        for indices in np.stack(tiles, 2).reshape(self.batches, -1):
+            frames = self.frames.read(indices).to(self.device, non_blocking=True)
+            boxes = [self.frames.boxes[index] for index in indices]
+            yield augment(frames, boxes, side, settings.augmentation, rng)
+
+    def _step(self, step: int) -> None:
+        for group in self.groups:
+            group["lr"] = group["peak"] * self.rates[step]
+        for optimiser in self.optimisers:
+            self.scaler.unscale_(optimiser)
+        weights = [weight for group in self.groups for weight in group["params"]]
+        limit = CLIP_PER_IMAGE * self.settings.batch * self.settings.accumulate
+        torch.nn.utils.clip_grad_norm_(weights, limit, foreach=True)
+        for optimiser in self.optimisers:
+            self.scaler.step(optimiser)
+            optimiser.zero_grad()
+        self.scaler.update()
+        if self.penalise:
+            self.penalise(self.pulls[step])
+        self.average.update(step)
