@@ -1,0 +1,110 @@
+"""Channels ranked by the error that the refit could not repair without them.
+
+A channel that its neighbours can stand in for is cheap to lose, however large its weights. One
+at a time, the channel that costs the detections least for the FLOPs it saves is taken out, and
+the layers that read it are re-solved in closed form (as in Optimal Brain Surgeon).
+"""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from ultralytics.nn.tasks import DetectionModel
+
+from calfnet.models.outputs import RawOutputs
+from calfnet.pruning.calibration import Calibration, Sampled, centred, patches
+from calfnet.pruning.costs import Costs
+from calfnet.pruning.groups import ChannelGroup
+
+DAMPING = float(os.environ.get("DAMP", 1e-2))
+# Channels leave a group an eighth of its width at a time, which is as good and much quicker.
+STEP = int(os.environ.get("STEP", 8))
+
+
+class _Reader:
+    """A convolution's regression on the input channels that it has left."""
+
+    def __init__(self, layer: nn.Conv2d, inputs: Tensor, sampled: Sampled) -> None:
+        design, _ = centred(patches(layer, inputs, sampled.positions), sampled.weights)
+        gram = (design.T @ design).cpu()
+        gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-8)
+        self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+        self.kernel = (layer.weight.flatten(1).T * sampled.sensitivity.sqrt()).cpu()
+        self.present = torch.arange(layer.in_channels)
+        self.taps = len(gram) // layer.in_channels
+        self.errors = torch.zeros(layer.in_channels)
+        """For each input channel, the error that losing it would add."""
+        self._price()
+
+    def remove(self, channels: Tensor) -> None:
+        going = torch.isin(self.present, channels)
+        out, stay = (mask.repeat_interleave(self.taps).nonzero()[:, 0] for mask in (going, ~going))
+        rows = self.inverse[out]
+        cover = torch.linalg.solve(rows[:, out], rows[:, stay]).T
+        self.kernel = self.kernel[stay] - cover @ self.kernel[out]
+        self.inverse = (
+            self.inverse.index_select(0, stay)
+            .index_select(1, stay)
+            .addmm_(cover, rows[:, stay], alpha=-1)
+        )
+        self.present = self.present[~going]
+        self._price()
+
+    def _price(self) -> None:
+        count = len(self.present)
+        blocks = self.inverse.view(count, self.taps, count, self.taps).diagonal(0, 0, 2)
+        kernel = self.kernel.view(count, self.taps, -1)
+        weighted = torch.linalg.inv(blocks.permute(2, 0, 1)) @ kernel
+        self.errors[self.present] = (kernel * weighted).sum((1, 2))
+
+
+@torch.no_grad()
+def elimination_order(
+    network: DetectionModel, groups: Sequence[ChannelGroup], calibration: Calibration, costs: Costs
+) -> list[Tensor]:
+    """For each group, when each channel would go: the later, the more it matters."""
+    readers = _readers(network, calibration)
+    reading = [[m for m in group.members if m.is_input and m.name in readers] for group in groups]
+    order = [torch.full((group.width,), torch.inf) for group in groups]
+    widths = costs.full.copy()
+
+    def offer(index: int) -> tuple[float, Tensor]:
+        """The group's cheapest channels, and their mean error."""
+        errors = torch.where(order[index].isinf(), 0, torch.inf)
+        for member in reading[index]:
+            errors.index_add_(0, member.channels, readers[member.name].errors[member.positions])
+        cheapest, channels = errors.topk(max(1, widths[index] // STEP), largest=False)
+        return (cheapest.mean().item() if widths[index] > 1 else np.inf), channels
+
+    offers = [offer(index) for index in range(len(groups))]
+    while widths.max() > 1:
+        index = int(np.argmin([error for error, _ in offers] / costs.savings(widths)))
+        channels = offers[index][1]
+        order[index][channels] = (costs.full - widths).sum() + torch.arange(len(channels)).float()
+        widths[index] -= len(channels)
+        for member in reading[index]:
+            readers[member.name].remove(member.positions[torch.isin(member.channels, channels)])
+        touched = {member.name for member in reading[index]}
+        for other, members in enumerate(reading):
+            if other == index or any(member.name in touched for member in members):
+                offers[other] = offer(other)
+    return order
+
+
+def _readers(network: DetectionModel, calibration: Calibration) -> dict[str, _Reader]:
+    readers: dict[str, _Reader] = {}
+    hooks = [
+        network.get_submodule(name).register_forward_pre_hook(
+            lambda layer, inputs, name=name, sampled=sampled: readers.update(
+                {name: _Reader(layer, inputs[0], sampled)}
+            )
+        )
+        for name, sampled in calibration.layers.items()
+        if network.get_submodule(name).groups == 1
+    ]
+    RawOutputs(network)(calibration.images)
+    for hook in hooks:
+        hook.remove()
+    return readers

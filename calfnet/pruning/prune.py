@@ -1,0 +1,105 @@
+"""Score channels, choose widths, cut and refit."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch_pruning
+from torch import Tensor
+
+from calfnet.data.dataset import Sample
+from calfnet.data.decoded import Frames
+from calfnet.errors import CalfnetError
+from calfnet.hardware import best_device
+from calfnet.models.blocks import load_resized
+from calfnet.models.detector import Detector, size_of
+from calfnet.pruning.budget import choose_widths, narrowest
+from calfnet.pruning.calibration import Calibration, calibrate
+from calfnet.pruning.costs import Costs
+from calfnet.pruning.elimination import elimination_order
+from calfnet.pruning.groups import channel_groups
+from calfnet.pruning.refit import refit
+from calfnet.pruning.settings import Cut, Method
+
+IMPORTANCE = {
+    "lamp": torch_pruning.importance.LAMPImportance,
+    "slim": torch_pruning.importance.BNScaleImportance,
+    "depgraph": torch_pruning.importance.GroupMagnitudeImportance,
+    "random": torch_pruning.importance.RandomImportance,
+}
+
+
+class Pruner:
+    """Cuts one parent in any number of ways, and computes what they share once."""
+
+    def __init__(self, parent: Detector, images: Sequence[Sample] = (), seed: int = 0) -> None:
+        """`images` are training images, for the refit and the reconstruction method."""
+        self.parent, self.images, self.seed = parent, images, seed
+        self.network = parent.copy().network.to(best_device(), memory_format=torch.channels_last)
+        self.groups = channel_groups(self.network)
+        self.costs = Costs(self.network, self.groups)
+        self.flops = size_of(parent)["gflops"] * 1e9
+        # Upsampling and attention, which no cut removes.
+        self.fixed_flops = self.flops - self.costs.flops(self.costs.full)
+        self._scores: dict[Method, list[Tensor]] = {}
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        return calibrate(self.network, Frames(self.images, self.parent.imgsz), self.seed)
+
+    def check(self, cut: Cut) -> None:
+        """Refuse an sp that cannot be reached."""
+        least = self.costs.flops(narrowest(self.costs, cut.min_width, cut.round))
+        most = self.flops / (least + self.fixed_flops)
+        if cut.sp > most:
+            raise CalfnetError(
+                f"sp {cut.sp:g} cannot be reached: with at least {cut.min_width} channels a layer,"
+                f" in multiples of {cut.round}, {self.parent.architecture} reaches sp {most:.1f}."
+            )
+
+    def scores(self, method: Method) -> list[Tensor]:
+        """For each group, how much each channel matters."""
+        if method not in self._scores:
+            if method == "reconstruction":
+                scores = elimination_order(self.network, self.groups, self.calibration, self.costs)
+            else:
+                with torch.random.fork_rng(devices=[]):
+                    torch.manual_seed(self.seed)
+                    scores = [IMPORTANCE[method]()(group.coupled) for group in self.groups]
+            # A group whose weights are all zero scores 0 / 0.
+            self._scores[method] = [score.cpu().nan_to_num(0) for score in scores]
+        return self._scores[method]
+
+    def prune(self, cut: Cut) -> Detector:
+        """The parent, cut down to `cut.sp`."""
+        self.check(cut)
+        scores = self.scores(cut.method)
+        budget = self.flops / cut.sp - self.fixed_flops
+        widths = choose_widths(scores, self.costs, budget, cut.scope, cut.min_width, cut.round)
+
+        state = self.network.state_dict()
+        inputs: dict[str, Tensor] = {}
+        outputs: dict[str, Tensor] = {}
+        for group, score, width in zip(self.groups, scores, widths, strict=True):
+            going = score.argsort(descending=True, stable=True)[width:]
+            for member in group.members:
+                size = state[f"{member.name}.weight"].shape[int(member.is_input)]
+                masks = inputs if member.is_input else outputs
+                kept = masks.setdefault(member.name, torch.ones(size, dtype=torch.bool))
+                kept[member.positions[torch.isin(member.channels, going)]] = False
+        for key, tensor in state.items():
+            name = key.rpartition(".")[0]
+            if tensor.ndim and name in outputs:
+                state[key] = state[key][outputs[name]]
+            if tensor.ndim > 1 and name in inputs:
+                state[key] = state[key][:, inputs[name]]
+
+        network = self.parent.copy().network
+        load_resized(network, state)
+        if cut.refit:
+            network.to(self.calibration.images.device, memory_format=torch.channels_last)
+            refit(network, self.calibration, outputs)
+        return replace(
+            self.parent, network=network.to("cpu", memory_format=torch.contiguous_format)
+        )
