@@ -1,0 +1,130 @@
+"""`calfnet sweep`, which is also jobs/prune_sweep.py."""
+
+import shlex
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from calfnet.cli.output import emit, json_option, table
+from calfnet.errors import CalfnetError
+
+if TYPE_CHECKING:
+    from calfnet.sweep.pipeline import Sweep
+    from calfnet.sweep.recipe import Recipe
+    from calfnet.sweep.trial import Trial
+
+COLUMNS = {
+    "name": "trial",
+    "state": "state",
+    "speedup": "sp",
+    "gflops": "GFLOPs",
+    "params": "params",
+    "val_map50": "val mAP50",
+    "val_map50_95": "val mAP50-95",
+    "test_map50": "test mAP50",
+    "latency_ms": "ONNX ms",
+}
+
+
+@click.command()
+@click.option("--recipe", metavar="NAME|FILE", help="demo, default, paper or a YAML file.")
+@click.option("--data", help="A folder, a zip, a data.yaml, an s3:// address or an imported name.")
+@click.option("--name", help="The sweep's name in MLflow.")
+@click.option(
+    "--model", help="An architecture, or a trained model to prune with no dense training."
+)
+@click.option("--weights", help="Pretrained weights to start dense training from.")
+@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Change a setting.")
+@click.option("--dry-run", is_flag=True, help="Print the stages and their epochs, and stop.")
+@json_option
+def sweep(
+    recipe: str | None, assignments: list[str], dry_run: bool, as_json: bool, **options: str | None
+) -> None:
+    """Search for the smallest model that keeps its accuracy. Run it again to resume.
+
+    With no --recipe or --data, it runs calfnet.yaml if this folder has one, else the demo.
+
+    Example: calfnet sweep --data barn/data.yaml --set imgsz=320 --set search.sp=3,5,8
+    """
+    from calfnet.progress import say
+    from calfnet.sweep.loading import choose_recipe, load_recipe
+    from calfnet.sweep.recipe import DEMO_DATA
+
+    source = choose_recipe(recipe, options["data"])
+    settings = load_recipe(source, assignments, **options)
+    say(f"Recipe: {source}" + ", on the synthetic pen" * (settings.data == DEMO_DATA))
+    if dry_run:
+        _show_plan(settings, as_json)
+        return
+    if not settings.data:
+        raise CalfnetError(f"the recipe {source} names no data. Give --data.")
+
+    from calfnet.store.registry import promote
+    from calfnet.sweep.pipeline import run_sweep
+
+    result = run_sweep(settings)
+    summary, text = _summary(result)
+    refusal = None
+    if result.best and (settings.promote or (settings.data == DEMO_DATA and not settings.task)):
+        try:
+            promoted = promote(result.run_id)
+            summary["promoted"] = promoted._asdict()
+            text += f"\nPromoted: models:/{promoted.name}@champion is version {promoted.version}."
+        except CalfnetError as error:
+            refusal = CalfnetError(f"the best model was not promoted: {error}")
+    elif result.best:
+        text += f"\nTo promote it: calfnet promote {shlex.quote(result.name)}"
+    emit(summary, text, as_json)
+    if refusal:
+        raise refusal
+
+
+def _show_plan(recipe: "Recipe", as_json: bool) -> None:
+    from calfnet.models.architectures import is_architecture
+
+    search = recipe.search
+    stages = [
+        ("dense", int(is_architecture(recipe.model)), recipe.dense.epochs),
+        ("sparsity", len(search.sparse_parents()), recipe.sparse.epochs),
+        (
+            "prune and fine-tune",
+            min(search.trials, len(search.candidates())),
+            recipe.finetune.epochs,
+        ),
+    ]
+    total = sum(trials * epochs for _, trials, epochs in stages)
+    plan = [dict(zip(("stage", "trials", "epochs"), stage, strict=True)) for stage in stages]
+    choices = (
+        f"{key} {', '.join(map(str, getattr(search, key)))}" for key in ("sp", "sr", "method")
+    )
+    text = [table(["stage", "trials", "epochs each"], stages), *choices, f"{total} epochs at most."]
+    emit({"stages": plan, "epochs": total, "settings": asdict(recipe)}, "\n".join(text), as_json)
+
+
+def _summary(result: "Sweep") -> tuple[dict[str, Any], str]:
+    dense = result.trials[0].metrics["gflops"]
+
+    def row(trial: "Trial") -> dict[str, Any]:
+        chosen = trial.candidate._asdict() if trial.candidate else {"sr": trial.stage.sr}
+        speedup = dense / trial.metrics["gflops"] if trial.output else None
+        labels = {"name": trial.name, "stage": trial.kind, "state": trial.state}
+        return {**labels, "reason": trial.reason, **chosen, "speedup": speedup, **trial.metrics}
+
+    rows = [row(trial) for trial in result.trials]
+    summary = {
+        "name": result.name,
+        "run_id": result.run_id,
+        "synthetic": result.synthetic,
+        "verdict": result.verdict,
+        "best": result.best and {**row(result.best), "weights": result.weights},
+        "trials": rows,
+    }
+    lines = [
+        f"Sweep {result.name}" + ", on synthetic data" * result.synthetic,
+        table(list(COLUMNS.values()), [[each.get(key) for key in COLUMNS] for each in rows]),
+        result.verdict,
+        *([f"Weights: {result.weights}"] if result.weights else []),
+        f"Compare the runs: {result.url or 'calfnet ui'}",
+    ]
+    return summary, "\n".join(lines)

@@ -1,0 +1,189 @@
+"""`calfnet train` and `prune`: one model, on this machine."""
+
+import hashlib
+import tempfile
+import typing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from calfnet.cli.output import emit, json_option
+from calfnet.errors import CalfnetError
+from calfnet.pruning.settings import Cut, Method, Scope
+from calfnet.training.settings import FINE_TUNING_RATE, Training
+
+if TYPE_CHECKING:
+    from calfnet.data.dataset import Dataset
+    from calfnet.models.detector import Detector
+
+data_option = click.option(
+    "--data",
+    required=True,
+    help="A folder, a zip, a data.yaml, an s3:// address or an imported name.",
+)
+out_option = click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="The weights file.",
+)
+batch_option = click.option("--batch", default=Training.batch, show_default=True)
+seed_option = click.option("--seed", default=Training.seed, show_default=True)
+
+
+@click.command()
+@click.option(
+    "--model",
+    default="yolov8n-p2",
+    show_default=True,
+    help="An architecture, or a model to train on.",
+)
+@data_option
+@click.option("--weights", help="Pretrained weights for an architecture, such as yolov8n.pt.")
+@click.option("--epochs", default=Training.epochs, show_default=True)
+@click.option(
+    "--imgsz", type=int, help="The input's longer side. Default: 640, or the model's own."
+)
+@click.option(
+    "--sr", type=click.FloatRange(0, 1), default=0.0, help="The sparsity penalty's weight."
+)
+@click.option("--lr", type=float, help="Default: 0.05, or 0.01 for trained weights.")
+@batch_option
+@seed_option
+@out_option
+@json_option
+def train(
+    model: str,
+    data: str,
+    weights: str | None,
+    imgsz: int | None,
+    sr: float,
+    lr: float | None,
+    out: Path,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Train one model. If it is interrupted, the same command goes on from where it was.
+
+    Example: calfnet train --data barn/data.yaml --epochs 100 --imgsz 640 --out dense.safetensors
+    """
+    from calfnet.models.architectures import is_architecture
+    from calfnet.store.datasets import resolve_dataset
+    from calfnet.store.starting import starting_model
+
+    usual = Training.learning_rate if is_architecture(model) and not weights else FINE_TUNING_RATE
+    settings = Training(learning_rate=usual if lr is None else lr, **options)
+    _check_output(out, model, weights)
+    dataset = resolve_dataset(data)
+    start = starting_model(model, weights, dataset.classes, imgsz, settings.seed)
+    _train_and_save(start, dataset, settings, sr, out, as_json)
+
+
+@click.command()
+@click.argument("model")
+@data_option
+@click.option("--sp", type=float, required=True, help="The model's FLOPs over the pruned one's.")
+@click.option(
+    "--method", type=click.Choice(typing.get_args(Method)), default=Cut.method, show_default=True
+)
+@click.option(
+    "--scope", type=click.Choice(typing.get_args(Scope)), default=Cut.scope, show_default=True
+)
+@click.option("--round", default=Cut.round, show_default=True, help="Widths are multiples of this.")
+@click.option("--min-width", type=int, help="The fewest channels a layer. Default: --round.")
+@click.option("--refit/--no-refit", default=Cut.refit, help="Repair the cut by least squares.")
+@click.option("--epochs", default=30, show_default=True, help="Of fine-tuning; 0 for none.")
+@batch_option
+@seed_option
+@out_option
+@json_option
+def prune(
+    model: str,
+    data: str,
+    epochs: int,
+    batch: int,
+    seed: int,
+    out: Path,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Prune a trained model, refit it and fine-tune it.
+
+    Example: calfnet prune dense.safetensors --data barn/data.yaml --sp 3 --out small.safetensors
+    """
+    from calfnet.progress import say
+    from calfnet.pruning.groups import whole_blocks
+    from calfnet.pruning.prune import Pruner
+    from calfnet.store.datasets import resolve_dataset
+    from calfnet.store.starting import starting_model
+
+    cut = Cut(**options | {"min_width": options["min_width"] or options["round"]})
+    settings = Training(epochs=epochs, batch=batch, seed=seed, learning_rate=FINE_TUNING_RATE)
+    _check_output(out, model)
+    dataset = resolve_dataset(data)
+    parent = starting_model(model, None, dataset.classes, None, seed)
+    if whole := whole_blocks(parent.network):
+        say(f"These attention blocks stay whole: {', '.join(whole)}.")
+    pruner = Pruner(parent, dataset.split("train"), seed)
+    pruner.check(cut)
+    say(f"Cutting to sp {cut.sp:g} with {cut.method}" + ", and refitting" * cut.refit)
+    pruned = pruner.prune(cut)
+    del pruner  # It holds the calibration images.
+    _train_and_save(pruned, dataset, settings, 0, out, as_json)
+
+
+def _check_output(out: Path, *inputs: str | None) -> None:
+    """Refuse now what would lose the work, or the user's own model, at the end."""
+    if any(name and Path(name).resolve() == out.resolve() for name in inputs):
+        raise CalfnetError(f"--out {out} would overwrite the model that this starts from.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise CalfnetError(f"--out {out} cannot be written: {error.strerror}.") from error
+
+
+def _train_and_save(
+    start: "Detector", dataset: "Dataset", settings: Training, sr: float, out: Path, as_json: bool
+) -> None:
+    from calfnet.environment import home
+    from calfnet.evaluation.accuracy import evaluate
+    from calfnet.evaluation.predictor import torch_predictor
+    from calfnet.models.detector import size_of
+    from calfnet.models.weights import save_detector, weights_file
+    from calfnet.progress import say
+    from calfnet.store.objects import FolderStore
+    from calfnet.sweep.shelf import Shelf
+    from calfnet.sweep.stages import Stage
+    from calfnet.training import loop
+    from calfnet.training.progress import epoch_line
+    from calfnet.training.sparsity import Sparsity, near_zero_share
+
+    parent = hashlib.sha256(weights_file(start)).hexdigest()
+    key = Stage(dataset=dataset.version, parent=parent, training=settings, sr=sr).key
+    shelf, latest = Shelf(FolderStore(home() / "cache" / "unfinished")), {}
+
+    def report(metrics: loop.Metrics) -> None:
+        latest.update(metrics)
+        say(epoch_line(latest, settings.epochs))
+
+    detector = loop.train(
+        start,
+        dataset,
+        settings,
+        sparsity=Sparsity(sr) if sr else None,
+        checkpoints=shelf.checkpoints(key),
+        report=report,
+    )
+    save_detector(detector, out)
+    shelf.drop_checkpoint(key)
+    scores = evaluate(torch_predictor(detector), dataset.split("val"), dataset.classes)
+    size = size_of(detector)
+    result = {"path": out, **size, **asdict(scores), "train_images": len(dataset.split("train"))}
+    text = (
+        f"{out}: {size['params']:,} parameters, {size['gflops']:.2f} GFLOPs, validation mAP50"
+        f" {scores.map50:.3f}, mAP50-95 {scores.map50_95:.3f}" + " (synthetic)" * dataset.synthetic
+    )
+    emit({**result, "near_zero_scales": near_zero_share(detector.network)}, text, as_json)

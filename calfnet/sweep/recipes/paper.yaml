@@ -1,0 +1,17 @@
+# "Research on Calf Behavior Recognition Based on Improved Lightweight YOLOv8 in Farming
+# Scenarios" (Animals, 2025), with none of calfnet's additions.
+imgsz: 640
+dense: {epochs: 300, optimizer: sgd, learning_rate: 0.01, momentum: 0.937, accumulate: 4}
+sparse: {epochs: 500, optimizer: sgd, learning_rate: 0.01, momentum: 0.937, accumulate: 4}
+finetune: {epochs: 250, optimizer: sgd, learning_rate: 0.01, momentum: 0.937, accumulate: 4}
+search:
+  sp: [2.5, 3.0]
+  sr: [0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05]
+  method: [lamp, slim, random, depgraph]
+  trials: 48
+  scope: layer
+  scope_of: {slim: global}
+  round: 1
+  min_width: 1
+  refit: false
+  early_stopping: false

@@ -1,0 +1,40 @@
+"""A stage's place in one sweep."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from calfnet.sweep.recipe import Candidate
+from calfnet.sweep.shelf import Output
+from calfnet.sweep.stages import Stage
+from calfnet.training.loop import Metrics
+
+State = Literal["waiting", "finished", "stopped", "failed"]
+
+
+@dataclass(kw_only=True)
+class Trial:
+    """Only a finished trial has an output, so no other can rank."""
+
+    name: str
+    stage: Stage
+    candidate: Candidate | None = None
+    state: State = "waiting"
+    output: Output | None = None
+    reason: str = ""
+    """Why it was stopped, or failed."""
+    out_of_memory: bool = False
+    metrics: Metrics = field(default_factory=dict)
+    """The latest value of each."""
+
+    @property
+    def kind(self) -> str:
+        return "pruned" if self.stage.cut else "sparse" if self.stage.sr else "dense"
+
+    def finish(self, output: Output) -> None:
+        self.state, self.output, self.reason = "finished", output, ""
+        self.metrics = dict(output.metrics)
+
+    @property
+    def weights(self) -> str:
+        assert self.output, f"{self.name} is {self.state}"
+        return self.output.weights
