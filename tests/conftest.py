@@ -10,7 +10,8 @@ import pytest
 
 from tests.isolation import isolate
 
-pytest_plugins = ["tests.scenes"] if Path(__file__).with_name("scenes.py").exists() else []
+pytest_plugins = ["tests.squares"]
+pytest_plugins += ["tests.scenes"] if Path(__file__).with_name("scenes.py").exists() else []
 
 # This runs before calfnet is imported, and before any thread starts.
 IS_ISOLATED = isolate()

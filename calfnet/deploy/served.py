@@ -5,6 +5,7 @@ installed. So it may import nothing else of calfnet's, and no PyTorch.
 """
 
 import ast
+import base64
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,11 @@ class ServedDetector:
         ]
         return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
 
-    def _detect(self, file: bytes, confidence: float, iou: float) -> list[tuple[Any, ...]]:
+    def _detect(self, file: bytes | str, confidence: float, iou: float) -> list[tuple[Any, ...]]:
+        file = base64.b64decode(file) if isinstance(file, str) else file  # JSON has no bytes.
         image = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR_RGB)
         if image is None:
-            raise ValueError("`image` must hold the bytes of an image file, such as a JPEG.")
+            raise ValueError("`image` must hold an image file, as bytes or as base64.")
         frame = letterbox(image, self._shape, max(self._shape))
         pixels = frame.transpose(2, 0, 1)[None].astype(np.float32) / 255
         output = self._session.run(None, {"images": pixels})[0][0].T

@@ -151,7 +151,7 @@ def register(tracker: Tracker, candidate: Candidate, verdict: Verdict) -> Any:
     origin = ", trained on synthetic data" if candidate.detector.synthetic else ""
     return client.create_model_version(
         candidate.task,
-        f"models:/{logged.model_id}",
+        logged.artifact_location,  # MLflow would look for models:/ID in its default database.
         run.info.run_id,
         tags,
         description=f"The best model of the sweep {sweep.info.run_name}{origin}.",

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import re
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,16 +27,17 @@ def package_model(files: Path, out: Path, metadata: dict[str, str]) -> None:
     module = files.with_name(f"detector_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py")
     module.write_text(source, encoding="utf-8")
     signature = ModelSignature(
-        Schema([ColSpec("binary", "image")]),
+        Schema([ColSpec("string", "image")]),
         Schema([ColSpec(TYPES[kind], name) for name, kind in served.COLUMNS.items()]),
         ParamSchema([ParamSpec("confidence", "double", 0.25), ParamSpec("iou", "double", NMS_IOU)]),
     )
-    mlflow.pyfunc.save_model(
-        str(out),
-        loader_module=module.stem,
-        code_paths=[str(module)],
-        data_path=str(files),
-        signature=signature,
-        pip_requirements=[f"{name}=={version(name)}" for name in REQUIREMENTS],
-        metadata=metadata,
-    )
+    with warnings.catch_warnings(action="ignore"):  # It asks for an example, to infer the above.
+        mlflow.pyfunc.save_model(
+            str(out),
+            loader_module=module.stem,
+            code_paths=[str(module)],
+            data_path=str(files),
+            signature=signature,
+            pip_requirements=[f"{name}=={version(name)}" for name in REQUIREMENTS],
+            metadata=metadata,
+        )
