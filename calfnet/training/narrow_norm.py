@@ -31,10 +31,11 @@ class NarrowConv(Conv):
 
 def widen_norms(network: nn.Module) -> None:
     """Switch the layers that would leave a remainder over to `NarrowConv`."""
+    unit: Any
     for unit in network.modules():
-        if type(unit) in (Conv, DWConv) and isinstance(unit.act, nn.SiLU):
-            if unit.bn.num_features % LANES:
-                unit.__class__ = NarrowConv
+        is_plain = type(unit) in (Conv, DWConv) and isinstance(unit.act, nn.SiLU)
+        if is_plain and unit.conv.out_channels % LANES:
+            unit.__class__ = NarrowConv
 
 
 def _wide(features: Tensor, fold: int) -> Tensor:

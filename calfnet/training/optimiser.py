@@ -12,30 +12,26 @@ from calfnet.training.sparsity import scales_of
 
 # Under Muon, AdamW moves the biases, scales and output layers at this share of the learning rate.
 ADAM_SHARE = 0.5
-# Under Muon, SGD moves the scales at this rate while a sparsity penalty pulls on them.
-import os
-
-SCALE_RATE = float(os.environ.get("SR", 0.05))
 # The average reaches back over this share of the steps so far, and 10,000 steps at most.
 AVERAGE_SHARE = 0.05
 
 
 def optimisers_for(
-    network: nn.Module, settings: Training, dtype: torch.dtype, sparse: bool
+    network: nn.Module, settings: Training, dtype: torch.dtype, scale_rate: float | None
 ) -> list[torch.optim.Optimizer]:
-    """Between them, they hold each trained parameter once."""
+    """Between them, they hold each trained parameter once.
+
+    Under Muon, `scale_rate` gives BatchNorm's scales a learning rate of their own.
+    """
     rate, momentum = settings.learning_rate, settings.momentum
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-
-    def sgd(groups: list[dict[str, Any]]) -> torch.optim.SGD:
-        return torch.optim.SGD(groups, rate, momentum, nesterov=True, fused=True)
-
+    groups: list[dict[str, Any]]
     if settings.optimizer == "sgd":
-        kernels = [parameter for parameter in trained if parameter.ndim > 1]
-        others = [parameter for parameter in trained if parameter.ndim == 1]
-        return [
-            sgd([{"params": kernels, "weight_decay": settings.weight_decay}, {"params": others}])
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in trained if p.ndim == 1]},
         ]
+        return [torch.optim.SGD(groups, rate, momentum, nesterov=True, fused=True)]
 
     hidden = [
         layer.weight
@@ -43,14 +39,15 @@ def optimisers_for(
         if isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.bias is None
         if layer.weight.requires_grad
     ]
-    # A scale survives the penalty by the size of its gradient, which Adam would divide away.
-    scales = scales_of(network) if sparse else []
+    scales = scales_of(network)
     taken = {id(parameter) for parameter in hidden + scales}
-    others = [parameter for parameter in trained if id(parameter) not in taken]
+    groups = [
+        {"params": [parameter for parameter in trained if id(parameter) not in taken]},
+        {"params": scales, "lr": scale_rate or rate * ADAM_SHARE},
+    ]
     return [
         Muon(hidden, rate, momentum, settings.weight_decay, dtype),
-        torch.optim.AdamW(others, rate * ADAM_SHARE, (momentum, 0.99), weight_decay=0, fused=True),
-        *([sgd([{"params": scales, "lr": SCALE_RATE}])] if sparse else []),
+        torch.optim.AdamW(groups, rate * ADAM_SHARE, (momentum, 0.99), weight_decay=0, fused=True),
     ]
 
 

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 PAPER_IMAGES = 500 * 2334
 PAPER_PULL = PAPER_IMAGES / 64 * 0.005 / (1 - 0.937)
 NEAR_ZERO = 0.01
+# The sr that a scale can just withstand under Adam, if every gradient pushes it outward.
+WITHSTOOD_RATE = 0.0035
+FASTEST_SCALE_RATE = 0.1
 
 
 def scales_of(network: nn.Module) -> list[Tensor]:
@@ -32,6 +35,15 @@ def pulls(sparsity_rate: float, rates: Sequence[float], images: int) -> list[flo
     """
     total = sparsity_rate * PAPER_PULL * max(1, images / PAPER_IMAGES) / sum(rates)
     return [total * rate for rate in rates]
+
+
+def scale_rate(rates: Sequence[float], images: int) -> float:
+    """Adam's learning rate for the scales under a penalty.
+
+    It is compressed into a short run as the penalty is. Otherwise the scales that matter could
+    not hold out, and all would reach zero together.
+    """
+    return min(max(pulls(WITHSTOOD_RATE, rates, images)), FASTEST_SCALE_RATE)
 
 
 def scale_penalty(network: nn.Module) -> Callable[[float], None]:

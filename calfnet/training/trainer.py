@@ -18,7 +18,7 @@ from calfnet.training.loss import DetectionLoss
 from calfnet.training.narrow_norm import widen_norms
 from calfnet.training.optimiser import Average, optimisers_for, schedule
 from calfnet.training.settings import Training
-from calfnet.training.sparsity import Sparsity, pulls
+from calfnet.training.sparsity import Sparsity, pulls, scale_rate
 
 # Ultralytics' limit on the gradient's norm is 10 for the sum over 64 images.
 CLIP_PER_IMAGE = 10 / 64
@@ -48,9 +48,17 @@ class Trainer:
                 layer.momentum = NORM_MOMENTUM
         if device.type == "cpu":
             widen_norms(self.network)
-        self.optimisers = optimisers_for(self.network, settings, self.dtype, bool(sparsity))
-        self.groups = [group for each in self.optimisers for group in each.param_groups]
-        for group in self.groups:
+
+        self.batches = math.ceil(len(frames) / settings.batch)
+        self.steps = math.ceil(self.batches / settings.accumulate)
+        self.rates = schedule(settings, self.steps * settings.epochs)
+        seen = len(frames) * settings.epochs
+        self.pulls = pulls(sparsity.rate if sparsity else 0, self.rates, seen)
+        self.penalise = sparsity.penalty(self.network) if sparsity else None
+
+        own_rate = scale_rate(self.rates, seen) if sparsity else None
+        self.optimisers = optimisers_for(self.network, settings, self.dtype, own_rate)
+        for group in self._groups():
             group["peak"] = group["lr"]
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.average = Average(self.network)
@@ -58,14 +66,6 @@ class Trainer:
         self.loss = DetectionLoss(
             strides, frames.shape, settings.batch, device, settings.label_smoothing
         )
-
-        self.batches = math.ceil(len(frames) / settings.batch)
-        self.steps = math.ceil(self.batches / settings.accumulate)
-        self.rates = schedule(settings, self.steps * settings.epochs)
-        self.pulls = pulls(
-            sparsity.rate if sparsity else 0, self.rates, len(frames) * settings.epochs
-        )
-        self.penalise = sparsity.penalty(self.network) if sparsity else None
 
         frames.keep_on(device)
         outputs = RawOutputs(self.network)
@@ -107,9 +107,11 @@ class Trainer:
             value.copy_(state["average"][key])
         for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
-        self.groups = [group for each in self.optimisers for group in each.param_groups]
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimiser in self.optimisers for group in optimiser.param_groups]
 
     def _autocast(self) -> torch.autocast:
         enabled = self.dtype != torch.float32
@@ -132,11 +134,11 @@ class Trainer:
             yield augment(frames, boxes, side, settings.augmentation, rng)
 
     def _step(self, step: int) -> None:
-        for group in self.groups:
+        for group in self._groups():
             group["lr"] = group["peak"] * self.rates[step]
         for optimiser in self.optimisers:
             self.scaler.unscale_(optimiser)
-        weights = [weight for group in self.groups for weight in group["params"]]
+        weights = [weight for group in self._groups() for weight in group["params"]]
         limit = CLIP_PER_IMAGE * self.settings.batch * self.settings.accumulate
         torch.nn.utils.clip_grad_norm_(weights, limit, foreach=True)
         for optimiser in self.optimisers:

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+from ultralytics.cfg import get_cfg
+from ultralytics.utils.loss import v8DetectionLoss
+from ultralytics.utils.ops import xyxy2xywh
+
+from calfnet.models.detector import new_detector
+from calfnet.training.loss import DetectionLoss
+
+SHAPE, BATCH, CLASSES = (96, 128), 3, 4
+
+
+def crowded_boxes(count, rng):
+    """Overlapping boxes, from smaller than a cell to most of the image."""
+    size = np.array(SHAPE[::-1])
+    centres, extents = rng.uniform(0, size, (count, 2)), np.exp(rng.uniform(1, 4.6, (count, 2)))
+    corners = np.hstack([centres - extents / 2, centres + extents / 2]).clip(0, [*size, *size])
+    images = np.sort(rng.integers(BATCH, size=count))
+    return np.column_stack([images, rng.integers(CLASSES, size=count), corners]).astype(np.float32)
+
+
+@pytest.mark.parametrize("architecture", ["yolov8n-p2", "yolov8n", "yolo26n"])
+@pytest.mark.parametrize("count", [0, 1, 12, 60])
+def test_value_and_gradient_equal_ultralytics(architecture, count):
+    network = new_detector(architecture, "abcd").network
+    network.args = get_cfg()
+    strides, bins = network.stride.int().tolist(), network.model[-1].reg_max
+    grids = [torch.empty(BATCH, 1, SHAPE[0] // stride, SHAPE[1] // stride) for stride in strides]
+    anchors = sum(grid[0].numel() for grid in grids)
+    torch.manual_seed(count)
+    spread = torch.randn(BATCH, anchors, 4, bins) - 0.5 * torch.arange(bins)
+    sides = (spread if bins > 1 else spread.abs() + 0.5).flatten(2).requires_grad_()
+    logits = torch.randn(BATCH, anchors, CLASSES, requires_grad=True)
+    targets = crowded_boxes(count, np.random.default_rng(count))
+
+    loss = DetectionLoss(strides, SHAPE, BATCH, torch.device("cpu"))
+    ours = loss(sides.flatten(0, 1), logits.flatten(0, 1), targets) * BATCH
+    rows = torch.from_numpy(targets)
+    boxes = xyxy2xywh(rows[:, 2:]) / torch.tensor(SHAPE[::-1] * 2)
+    theirs, _ = v8DetectionLoss(network)(
+        {"boxes": sides.mT, "scores": logits.mT, "feats": grids},
+        {"batch_idx": rows[:, 0], "cls": rows[:, 1], "bboxes": boxes},
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    gradients = (torch.autograd.grad(each.sum(), [sides, logits]) for each in (ours, theirs))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)

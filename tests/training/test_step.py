@@ -1,0 +1,117 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from ultralytics.nn.modules import Conv
+
+from calfnet.data.decoded import Frames
+from calfnet.models.outputs import RawOutputs
+from calfnet.pruning.group_penalty import group_penalty
+from calfnet.training.graphs import checked, cuda_graphed
+from calfnet.training.muon import Muon
+from calfnet.training.narrow_norm import NarrowConv, widen_norms
+from calfnet.training.settings import Training
+from calfnet.training.sparsity import Sparsity, scale_penalty
+from calfnet.training.trainer import Trainer
+from tests.networks import IMAGES
+
+
+@pytest.mark.parametrize("width", [8, 13, 48])
+def test_the_wide_view_gives_batchnorm_s_results(width):
+    torch.manual_seed(0)
+    plain = Conv(3, width, 3).to(memory_format=torch.channels_last)
+    plain.bn.weight.data.normal_()
+    wide = copy.deepcopy(plain)
+    widen_norms(wide)
+    assert type(wide) is NarrowConv
+    images, probe = torch.rand(8, 3, 64, 64), torch.randn(8, width, 64, 64)
+    results = []
+    for unit in (plain, wide):
+        output = unit(images)
+        gradients = torch.autograd.grad((output * probe).mean(), list(unit.parameters()))
+        results.append([output, *gradients, unit.bn.running_mean, unit.bn.running_var])
+    assert "WideNorm" in results[1][0].grad_fn.name()
+    torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
+
+
+def test_muon_steps_along_the_orthogonalised_gradient_in_proportion_to_the_kernel():
+    torch.manual_seed(0)
+    kernel, gradient = torch.randn(2, 8, 16, 3, 3)
+    steps = []
+    for size in (1, 10):
+        weight = (size * kernel).contiguous(memory_format=torch.channels_last).requires_grad_()
+        weight.grad = gradient * torch.arange(1.0, 9)[:, None, None, None]
+        Muon([weight], 0.1, 0.9, 0, torch.float32).step()
+        steps.append((size * kernel - weight.detach()).flatten(1))
+    left, _, right = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
+    assert torch.cosine_similarity(steps[0].flatten(), (left @ right).flatten(), 0) > 0.97
+    torch.testing.assert_close(steps[1], 10 * steps[0], atol=1e-4, rtol=1e-3)
+
+
+class Waits(TorchDispatchMode):
+    """Records the operations for which a host must wait on its GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        sized = "output_size" in (kwargs or {})
+        indexed = operation is torch.ops.aten.index.Tensor
+        if indexed:
+            sized = all(index is None or index.dtype != torch.bool for index in args[1])
+        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        if tags & set(operation.tags) and not sized:
+            self.seen.add(str(operation))
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("penalty", [scale_penalty, group_penalty])
+def test_a_step_never_asks_the_device_for_a_value(narrow, pen, penalty):
+    frames = Frames(pen.split("train")[:16], 96)
+    trainer = Trainer(narrow, frames, Training(), torch.device("cpu"), Sparsity(0.001, penalty))
+    with Waits() as waits:
+        trainer.run_epoch(0)
+    assert not waits.seen
+    with Waits() as waits:
+        IMAGES[IMAGES > 0.5].sum().item()
+    assert len(waits.seen) == 2
+
+
+def no_autocast():
+    return torch.autocast("cpu", enabled=False)
+
+
+def stale(module, captured):
+    return lambda images: module(captured)
+
+
+def broken(module, captured):
+    raise RuntimeError("capture failed")
+
+
+@pytest.mark.parametrize(
+    ("accelerate", "is_kept"),
+    [(lambda module, _: torch.nn.Sequential(module), True), (stale, False), (broken, False)],
+)
+def test_an_accelerated_step_is_used_only_if_it_agrees(narrow, accelerate, is_kept):
+    module = RawOutputs(narrow.copy().network).train()
+    before = copy.deepcopy(module.state_dict())
+    assert (checked(module, accelerate, IMAGES, no_autocast) is not module) == is_kept
+    torch.testing.assert_close(module.state_dict(), before)
+
+
+@pytest.mark.cuda
+def test_cuda_graphs_agree_with_the_plain_step(narrow):
+    module = RawOutputs(narrow.copy().network).cuda().train()
+    assert checked(module, cuda_graphed, IMAGES.cuda(), no_autocast) is not module
+
+
+@pytest.mark.cuda
+def test_frames_on_the_gpu_are_those_in_the_file(pen):
+    frames, indices = Frames(pen.split("train"), 96), np.array([70, 3, 3])
+    streamed = frames.read(indices)
+    frames.keep_on(torch.device("cuda"))
+    assert torch.equal(frames.read(indices), streamed.cuda())
