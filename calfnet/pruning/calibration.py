@@ -1,6 +1,5 @@
 """What each convolution of a network sees and gives on a few training images."""
 
-import os
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -17,11 +16,13 @@ from calfnet.training.augment import augment
 from calfnet.training.settings import Augmentation
 
 # All calibration images pass through a network together, so this bounds the memory.
-PIXELS = int(os.environ.get("PX", 96)) * 256 * 320
-POSITIONS = int(os.environ.get("POS", 12_000))
+PIXELS = 96 * 256 * 320
+POSITIONS = 12_000
 CHUNK = 8
-TEMPER = float(os.environ.get("TEMPER", 0.5))
-AUG = int(os.environ.get("AUG", 1))
+# A position's weight is its influence to this power; at 1, a few positions would be all.
+TEMPER = 0.5
+# A box's side that is off by a tenth of the box counts as much as a class logit that is off by 1.
+BOX_WEIGHT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ def calibrate(network: DetectionModel, frames: Frames, seed: int) -> Calibration
     batches = []
     for number, indices in enumerate(order):
         pixels = frames.read(indices).to(device)
-        if AUG and number % 2:
+        if number % 2:
             boxes = [frames.boxes[index] for index in indices]
             batches.append(augment(pixels, boxes, 1, Augmentation(scale=0.3), rng)[0])
         else:
@@ -110,8 +111,7 @@ def _influence(
     extent = (reach[:, :2] + reach[:, 2:]).detach().repeat(1, 2).clamp(min=1)
     probe = (logits * noise(logits) * (scores * (1 - scores)).sqrt()).sum()
     probe += (
-        float(os.environ.get("BOXW", 10))
-        * (reach / extent * noise(reach) * scores.amax(1, keepdim=True).sqrt()).sum()
+        BOX_WEIGHT * (reach / extent * noise(reach) * scores.amax(1, keepdim=True).sqrt()).sum()
     )
     gradients = torch.autograd.grad(probe, list(outputs.values()))
     return {

@@ -5,7 +5,6 @@ at a time, the channel that costs the detections least for the FLOPs it saves is
 the layers that read it are re-solved in closed form (as in Optimal Brain Surgeon).
 """
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,9 +17,9 @@ from calfnet.pruning.calibration import Calibration, Sampled, centred, patches
 from calfnet.pruning.costs import Costs
 from calfnet.pruning.groups import ChannelGroup
 
-DAMPING = float(os.environ.get("DAMP", 1e-2))
-# Channels leave a group an eighth of its width at a time, which is as good and much quicker.
-STEP = int(os.environ.get("STEP", 8))
+DAMPING = 1e-2
+# Channels leave a group an eighth of its width at a time; one at a time would be slow.
+STEP = 8
 
 
 class _Reader:

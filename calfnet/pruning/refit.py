@@ -5,7 +5,6 @@ weights are solved for so that, on the inputs as repaired so far, it gives its p
 """
 
 import functools
-import os
 from collections.abc import Mapping
 
 import torch
@@ -16,8 +15,8 @@ from calfnet.models.outputs import RawOutputs
 from calfnet.pruning.calibration import Calibration, Sampled, centred, patches
 
 # The pull toward the kept weights, as a share of the inputs' mean variance.
-RIDGE = float(os.environ.get("RIDGE", 1e-3))
-ROUNDS = int(os.environ.get("ROUNDS", 3))
+RIDGE = 1e-3
+ROUNDS = 3
 
 
 @torch.no_grad()
@@ -41,12 +40,12 @@ def _repair(
     kept: Tensor | slice,
     layer: nn.Conv2d,
     inputs: tuple[Tensor],
-    _: Tensor,
+    output: Tensor,
 ) -> Tensor:
     """Refit `layer`, which is part of `unit`, and give its new output."""
     norm = getattr(unit, "bn", None)
     if norm is None and layer.bias is None:
-        return _
+        return output
     rows = patches(layer, inputs[0], sampled.positions)
     design, centre = centred(rows, sampled.weights)
     gram = design.T @ design
@@ -69,7 +68,7 @@ def _repair(
         # An error that the activation flattens is harmless, so the next round lets it stand.
         gain = norm.weight / (norm.running_var + norm.eps).sqrt()
         goal = activated(wanted)
-        for _round in range(ROUNDS):
+        for _ in range(ROUNDS):
             given = torch.addmm(intercept, rows, kernel)
             error = wanted - given
             slope = ((goal - activated(given)) / (gain * error)).nan_to_num_(1, 1, 1)

@@ -20,7 +20,7 @@ TIMED_SECONDS = 0.5
 def measure_finalists(
     trials: Sequence[Trial], dataset: Dataset, shelf: Shelf, journal: Journal
 ) -> None:
-    """Export each, time the export on this machine now that no trial runs, and score the test split."""
+    """Export each, time it on this machine now that no trial runs, and score the test split."""
     sizes = [(sample.height, sample.width) for sample in dataset.samples]
     for trial in {trial.name: trial for trial in trials}.values():
         detector = shelf.detector(trial.weights)

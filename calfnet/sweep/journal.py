@@ -1,4 +1,4 @@
-"""A sweep's records: its runs in MLflow, its progress on the terminal and its state in the store."""
+"""A sweep's records: runs in MLflow, progress on the terminal and state in the store."""
 
 import tempfile
 import time

@@ -1,4 +1,4 @@
-"""The sweep: dense training, sparsity training, then pruning and fine-tuning, then the finalists."""
+"""The sweep: dense training, sparsity training, pruning and fine-tuning, and the finalists."""
 
 import re
 from dataclasses import asdict, dataclass, replace

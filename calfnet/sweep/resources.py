@@ -84,7 +84,7 @@ def checked_cluster(asked: Resources, store: Store, tracker: Tracker) -> Cluster
 
 
 def survey(nodes: list[dict[str, Any]], asked: Resources) -> Cluster:
-    """Check a request against `ray.nodes()`, since Ray would wait for ever for what is not there."""
+    """Check a request against `ray.nodes()`: Ray would wait for ever for what is not there."""
     alive = [node["Resources"] for node in nodes if node["Alive"]]
     shares = [Share(int(each["CPU"]), each.get("GPU", 0)) for each in alive if each.get("CPU")]
     if not shares:

@@ -1,15 +1,12 @@
 """Running trials on Ray Tune. Workers compute and report; the driver alone keeps the records."""
 
-import math
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from calfnet.errors import CalfnetError
@@ -17,6 +14,7 @@ from calfnet.store.objects import Store
 from calfnet.sweep.resources import Cluster, Share
 from calfnet.sweep.shelf import Shelf
 from calfnet.sweep.stages import Stage, run_stage
+from calfnet.sweep.stopping import AshaByCost
 from calfnet.sweep.trial import Trial
 from calfnet.training.loop import Metrics, OutOfMemoryError
 
@@ -77,7 +75,7 @@ def _tune(
             tune.with_resources(work, {"cpu": share.cpus, "gpu": share.gpus}),
             tune_config=tune.TuneConfig(
                 search_alg=ConcurrencyLimiter(_Draws(feed), slots),
-                scheduler=_AshaByCost() if early_stopping else None,
+                scheduler=AshaByCost() if early_stopping else None,
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
@@ -190,29 +188,3 @@ class _Relay(tune.Callback):
         own = self.feed.running[trial.trial_id]
         own.state, own.reason = "failed", str(trial.get_error()).strip().splitlines()[-1]
         self.feed.observer.ended(own)
-
-
-class _AshaByCost(FIFOScheduler):
-    """One ASHA for each half-octave of sp, or the smallest models would always be stopped.
-
-    Trials are compared a quarter and half of the way through, never straight after the cut.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.bands: dict[int, ASHAScheduler] = defaultdict(
-            lambda: ASHAScheduler("done_share", "score", "max", 0.99, 0.25, reduction_factor=2)
-        )
-
-    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        self._band(trial).on_trial_add(tune_controller, trial)
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        metrics, epochs = result.get("calfnet", {}), trial.config["stage"]().training.epochs
-        if "val_map50" not in metrics or not 0 < metrics["epoch"] <= 0.75 * epochs:
-            return self.CONTINUE
-        standing = {"done_share": metrics["epoch"] / epochs, "score": metrics["val_map50"]}
-        return self._band(trial).on_trial_result(tune_controller, trial, standing)
-
-    def _band(self, trial: Any) -> ASHAScheduler:
-        return self.bands[round(2 * math.log2(trial.config["stage"]().cut.sp))]

@@ -1,7 +1,8 @@
 """Turning gradients into new weights: the optimisers, their schedule and the weight average."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -21,33 +22,31 @@ def optimisers_for(
 ) -> list[torch.optim.Optimizer]:
     """Between them, they hold each trained parameter once.
 
-    Under Muon, `scale_rate` gives BatchNorm's scales a learning rate of their own.
+    With a `scale_rate`, SGD moves BatchNorm's scales at that rate: a scale survives a penalty by
+    the size of its gradient, which Adam would divide away.
     """
     rate, momentum = settings.learning_rate, settings.momentum
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]]
-    if settings.optimizer == "sgd":
-        groups = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in trained if p.ndim == 1]},
-        ]
-        return [torch.optim.SGD(groups, rate, momentum, nesterov=True, fused=True)]
+    left = {
+        id(parameter): parameter for parameter in network.parameters() if parameter.requires_grad
+    }
 
-    hidden = [
-        layer.weight
-        for layer in network.modules()
-        if isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.bias is None
-        if layer.weight.requires_grad
-    ]
-    scales = scales_of(network)
-    taken = {id(parameter) for parameter in hidden + scales}
-    groups = [
-        {"params": [parameter for parameter in trained if id(parameter) not in taken]},
-        {"params": scales, "lr": scale_rate or rate * ADAM_SHARE},
-    ]
+    def take(parameters: Iterable[Tensor]) -> list[Tensor]:
+        return [left.pop(id(parameter)) for parameter in parameters if id(parameter) in left]
+
+    sgd = functools.partial(torch.optim.SGD, momentum=momentum, nesterov=True, fused=True)
+    penalised = [sgd(take(scales_of(network)), scale_rate)] if scale_rate else []
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    if settings.optimizer == "sgd":
+        kernels = take(layer.weight for layer in layers)
+        decayed = sgd(kernels, rate, weight_decay=settings.weight_decay)
+        return [decayed, sgd(left.values(), rate), *penalised]
+    hidden = take(layer.weight for layer in layers if layer.groups == 1 and layer.bias is None)
     return [
         Muon(hidden, rate, momentum, settings.weight_decay, dtype),
-        torch.optim.AdamW(groups, rate * ADAM_SHARE, (momentum, 0.99), weight_decay=0, fused=True),
+        torch.optim.AdamW(
+            left.values(), rate * ADAM_SHARE, (momentum, 0.99), weight_decay=0, fused=True
+        ),
+        *penalised,
     ]
 
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 PAPER_IMAGES = 500 * 2334
 PAPER_PULL = PAPER_IMAGES / 64 * 0.005 / (1 - 0.937)
 NEAR_ZERO = 0.01
-# The sr that a scale can just withstand under Adam, if every gradient pushes it outward.
-WITHSTOOD_RATE = 0.0035
-FASTEST_SCALE_RATE = 0.1
+# The norm that the paper's gradients are clipped to, and the longest step that the scales take
+# together, past which a very short run turns noisy.
+PAPER_NORM = 10
+LONGEST_STEP = 25
 
 
 def scales_of(network: nn.Module) -> list[Tensor]:
@@ -37,13 +38,13 @@ def pulls(sparsity_rate: float, rates: Sequence[float], images: int) -> list[flo
     return [total * rate for rate in rates]
 
 
-def scale_rate(rates: Sequence[float], images: int) -> float:
-    """Adam's learning rate for the scales under a penalty.
+def scale_step(rates: Sequence[float], images: int) -> float:
+    """How far the loss may move the scales in a step, momentum included.
 
-    It is compressed into a short run as the penalty is. Otherwise the scales that matter could
-    not hold out, and all would reach zero together.
+    It is compressed into a short run as the penalty is, which keeps the paper's balance between
+    the two. Otherwise the scales that matter could not hold out, and all would reach zero.
     """
-    return min(max(pulls(WITHSTOOD_RATE, rates, images)), FASTEST_SCALE_RATE)
+    return min(max(pulls(PAPER_NORM, rates, images)), LONGEST_STEP)
 
 
 def scale_penalty(network: nn.Module) -> Callable[[float], None]:

@@ -18,7 +18,7 @@ from calfnet.training.loss import DetectionLoss
 from calfnet.training.narrow_norm import widen_norms
 from calfnet.training.optimiser import Average, optimisers_for, schedule
 from calfnet.training.settings import Training
-from calfnet.training.sparsity import Sparsity, pulls, scale_rate
+from calfnet.training.sparsity import Sparsity, pulls, scale_step
 
 # Ultralytics' limit on the gradient's norm is 10 for the sum over 64 images.
 CLIP_PER_IMAGE = 10 / 64
@@ -56,8 +56,11 @@ class Trainer:
         self.pulls = pulls(sparsity.rate if sparsity else 0, self.rates, seen)
         self.penalise = sparsity.penalty(self.network) if sparsity else None
 
-        own_rate = scale_rate(self.rates, seen) if sparsity else None
-        self.optimisers = optimisers_for(self.network, settings, self.dtype, own_rate)
+        self.clip = CLIP_PER_IMAGE * settings.batch * settings.accumulate
+        scale_rate = scale_step(self.rates, seen) * (1 - settings.momentum) / self.clip
+        self.optimisers = optimisers_for(
+            self.network, settings, self.dtype, scale_rate if sparsity else None
+        )
         for group in self._groups():
             group["peak"] = group["lr"]
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
@@ -139,8 +142,7 @@ class Trainer:
         for optimiser in self.optimisers:
             self.scaler.unscale_(optimiser)
         weights = [weight for group in self._groups() for weight in group["params"]]
-        limit = CLIP_PER_IMAGE * self.settings.batch * self.settings.accumulate
-        torch.nn.utils.clip_grad_norm_(weights, limit, foreach=True)
+        torch.nn.utils.clip_grad_norm_(weights, self.clip, foreach=True)
         for optimiser in self.optimisers:
             self.scaler.step(optimiser)
             optimiser.zero_grad()

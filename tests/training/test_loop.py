@@ -68,8 +68,9 @@ def test_the_penalty_empties_channels_and_its_absence_does_not(dense, pen):
         pytest.param({"precision": "float16"}, marks=pytest.mark.cuda),
     ],
 )
-def test_sr_pulls_as_far_at_any_batch_length_and_precision(narrow, few, change):
+def test_sr_pulls_as_far_at_any_batch_length_and_precision(narrow, few, change, monkeypatch):
     # With next to no learning, the penalty is all that moves the scales from 1.
+    monkeypatch.setattr("calfnet.training.sparsity.LONGEST_STEP", 1e-9)
     settings = Training(epochs=2, optimizer="sgd", learning_rate=1e-9, precision="float32")
     trained = train(narrow, few, replace(settings, **change), sparsity=Sparsity(0.0002))
     paper_steps, mean_rate = 500 * 2334 / 64, 0.005

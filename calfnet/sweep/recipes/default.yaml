@@ -1,5 +1,5 @@
 dense: {epochs: 100}
-sparse: {epochs: 40, learning_rate: 0.01}
+sparse: {epochs: 40, learning_rate: 0.02}
 finetune: {epochs: 40, learning_rate: 0.01}
 search:
   sp: [2, 2.5, 3, 4, 5, 6.5, 8, 10, 13]
