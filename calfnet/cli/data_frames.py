@@ -88,8 +88,9 @@ def frames(
 
 def _proposer(model: str, confidence: float) -> "Proposer":
     from calfnet.data.frames.proposals import Proposer
-    from calfnet.evaluation.predictor import detect, torch_predictor
-    from calfnet.models.weights import load_detector
+    from calfnet.deploy.runtimes import open_predictor
+    from calfnet.evaluation.predictor import detect
+    from calfnet.store.registry import resolve_model
 
-    predictor = torch_predictor(load_detector(Path(model)))
+    predictor = open_predictor(resolve_model(model))
     return Proposer(predictor.classes, lambda image: detect(predictor, [image], confidence)[0])

@@ -27,6 +27,8 @@ from calfnet.data.threads import in_threads
 from calfnet.errors import CalfnetError
 from calfnet.progress import say
 
+MANY_EMPTY = 0.1  # More than this share may mean that an export lost its polygons.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
@@ -67,9 +69,8 @@ class Checked:
     def refuse_errors(self) -> None:
         if errors := summarise(p for p in self.problems if p.severity == "error"):
             raise CalfnetError(
-                "\n".join(f"{error}." for error in errors)
-                + "\n`calfnet data check` lists every problem. Mend them, or leave those images "
-                "out with `calfnet data import --skip-bad`."
+                f"{'. '.join(errors)}. `calfnet data check` lists every problem, and "
+                "`calfnet data import --skip-bad` leaves out the images that have one."
             )
         if not any(sample.boxes for sample in self.dataset.samples):
             raise CalfnetError("The dataset has no labels: not one usable image has a box.")
@@ -182,7 +183,11 @@ def _skipped(problem: Problem) -> Problem:
 
 
 def _shortages(dataset: Dataset) -> Iterator[Problem]:
-    """Splits, and classes within them, that have nothing to train on or to score."""
+    """Where there is nothing to train on or to score: in images, splits and classes."""
+    empty = [sample.name for sample in dataset.samples if not sample.boxes]
+    if len(empty) > MANY_EMPTY * len(dataset.samples):
+        message = f"{len(empty)} of {len(dataset.samples)} images have no box, and are background"
+        yield Problem("note", "many empty", f"{message}: look at {empty[0]}, for one")
     present = {box.label for sample in dataset.samples for box in sample.boxes}
     for split in SPLITS:
         samples = dataset.split(split)

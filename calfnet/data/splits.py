@@ -57,6 +57,9 @@ class Splitter:
         """Keep the `supplied` split if it is sound, else the earlier one in `record`."""
         splits = self._mended(_numbers(supplied))
         if UNKNOWN in splits:
+            if (splits != UNKNOWN).any():
+                message = f"{(splits == UNKNOWN).sum()} images were split by recording"
+                self._note("partial split", f"the supplied split is incomplete, so {message}")
             splits, left_out = self._completed(splits, record)
         else:
             left_out = self._leaking(splits, set())
@@ -172,7 +175,8 @@ class Splitter:
     def _blocks(self, known: np.ndarray) -> Iterator[list[int]]:
         """Whole groups where there are enough of them, and else blocks of time."""
         groups = self._groups()
-        too_few = len(groups) < 3 or max(map(len, groups)) > 0.8 * len(known)
+        shares = sorted((len(frames) / len(known) for frames in groups), reverse=True)
+        too_few = shares[0] > 0.8 or sum(shares[2:]) < 0.05
         for frames in groups:
             earlier = set(known[frames].tolist()) - {UNKNOWN}
             if len(earlier) > 1 or (not earlier and too_few and len(frames) >= len(known) / 3):

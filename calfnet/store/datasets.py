@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
@@ -17,6 +16,7 @@ from calfnet.data.threads import in_threads
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
+from calfnet.store.mirror import mirror
 from calfnet.store.objects import Store, open_store
 
 FORMAT = 1
@@ -43,7 +43,7 @@ def stage_named(name: str) -> Dataset:
 def find_source(data: str) -> Path | None:
     """The files that DATA means, fetched if they are in S3. None for an imported dataset."""
     if data.startswith("s3://"):
-        return _mirror(data)
+        return mirror(data)
     path = Path(data).expanduser()
     if data and path.exists():
         return path
@@ -216,19 +216,3 @@ def _read_json(store: Store, key: str) -> dict[str, Any]:
             f"{key} in {store.uri} was written by a newer calfnet. Upgrade this one."
         )
     return content
-
-
-def _mirror(address: str) -> Path:
-    """A fresh local copy of an export in S3: a zip, a prefix, or the prefix of a data.yaml."""
-    address = address.rstrip("/")
-    parent, _, name = address.rpartition("/")
-    suffix = Path(name).suffix.lower()
-    is_file = suffix in (".zip", ".yaml", ".yml")
-    store = open_store(parent if is_file else address)
-    keys = [name] if suffix == ".zip" else [key for key in store.keys("") if not key.endswith("/")]
-    if not keys:
-        raise CalfnetError(f"{address} holds no objects. Check the bucket and the prefix.")
-    folder = home() / "cache" / "mirrors" / hashlib.sha256(address.encode()).hexdigest()[:16]
-    shutil.rmtree(folder, ignore_errors=True)
-    in_threads(lambda key: store.get(key, folder / key), keys, "Downloading")
-    return folder / name if is_file else folder

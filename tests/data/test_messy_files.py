@@ -128,6 +128,12 @@ def test_a_missing_label_file_is_not_background_but_an_empty_one_is(barn, items)
     assert content(load_dataset(barn)) == truth(items)
 
 
+def test_many_empty_label_files_are_pointed_out(barn):
+    for file in barn.glob("labels/train/*[123].txt"):
+        save(file, "")
+    assert "3 of 10 images have no box" in found(check(barn), "many empty")[0].message
+
+
 def test_a_label_file_without_its_image_is_named(barn):
     (barn / FIRST_IMAGE).unlink()
     with pytest.raises(CalfnetError, match=f"{FIRST_LABELS}: no one image"):

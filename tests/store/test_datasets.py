@@ -93,6 +93,8 @@ def test_an_export_in_s3_is_read_as_a_prefix_a_yaml_or_a_zip(s3_uri, tmp_path):
         bucket.put(file.relative_to(tmp_path).as_posix(), file)
     for ending in ("barn/", "barn/data.yaml", "barn.zip"):
         assert content(resolve_dataset(f"{s3_uri}/{ending}")) == truth(stills())
+    bucket.delete(["barn/images/train/photo0x0.jpg", "barn/labels/train/photo0x0.txt"])
+    assert content(resolve_dataset(f"{s3_uri}/barn")) == truth(stills()[1:])
     with pytest.raises(CalfnetError, match="holds no objects"):
         resolve_dataset(f"{s3_uri}/bran")
 

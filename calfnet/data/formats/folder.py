@@ -32,7 +32,8 @@ SPLIT_WORDS: dict[str, Split] = {
 
 def normal(text: str) -> str:
     """One spelling for a name: macOS stores accents apart from their letters, others do not."""
-    return unicodedata.normalize("NFC", text.encode(errors="replace").decode()).strip()
+    text = text.encode(errors="replace").decode().replace("\N{NO-BREAK SPACE}", " ")
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def split_named(word: str) -> Split | None:

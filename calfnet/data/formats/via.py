@@ -15,13 +15,14 @@ from calfnet.data.formats.export import Entry, Export, enclose
 from calfnet.data.formats.folder import Folder, normal, split_in_name, with_suffix
 from calfnet.errors import CalfnetError
 
+MARKS = re.compile(rb"VGG Image Annotator|spatial_coordinates")
 RECTANGLE, POLYGON = 2, 7
 Options = dict[tuple[str, str], str]
 
 
 def label_files(folder: Folder) -> list[Path]:
     files = with_suffix(folder.files, ".csv")
-    return [file for file in files if b"spatial_coordinates" in folder.read_plain(file)]
+    return [file for file in files if MARKS.search(folder.read_plain(file))]
 
 
 def read(folder: Folder, files: Sequence[Path]) -> Export:
@@ -47,7 +48,7 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
                 # Its image is not known, so no image could be left out in its place.
                 raise CalfnetError(
                     f"{folder.name(file)} line {number}: expected {','.join(columns)} with one "
-                    "file in file_list. Export it from VIA again."
+                    "file in file_list. Use the file as VIA exported it, with commas."
                 ) from error
             try:
                 _read_row(export, entries[image], row, options, number)
