@@ -1,5 +1,6 @@
 """Running trials on Ray Tune. Workers compute and report; the driver alone keeps the records."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable
@@ -63,6 +64,8 @@ def _tune(
     if not feed.peek():
         return []
     os.environ.update(TUNE_SETTINGS)
+    # It would complain of the result files that Tune was told not to write.
+    logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
     slots = max(1, cluster.slots(share))
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(slots)
     seconds = cluster.asked.checkpoint_seconds

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from calfnet.training.muon import Muon
 from calfnet.training.settings import Training

@@ -22,7 +22,7 @@ def test_damage_is_caught_by_checksums(store, narrow):
     digest = shelf.add(narrow)
     shelf.checkpoints("key").save(b"state")
     assert shelf.checkpoints("key").load() == b"state"
-    for key in store.keys():
+    for key in store.keys(""):
         store.write(key, store.read(key)[:-1] + b"\x01")
     assert shelf.checkpoints("key").load() is None
     with pytest.raises(CalfnetError, match="is damaged"):
