@@ -50,6 +50,8 @@ def inspect(path: Path) -> Inspection | str:
             orientation = Image.Image.getexif(header).get(ExifTags.Base.Orientation, 1)
     except Image.DecompressionBombError:
         return too_large
+    except ImportError:  # Ultralytics patches Image.open to try a HEIF plugin after any failure.
+        return f"corrupt, not an image, or {too_large}"
     except (OSError, ValueError, SyntaxError) as error:
         return getattr(error, "strerror", None) or "corrupt, or not an image"
     # The reduced image must still show which side is longer.

@@ -121,6 +121,20 @@ def test_a_cvat_track_ends_where_it_is_outside(tmp_path):
     assert [sample.boxes for sample in samples] == [((2, 1, 2, 9, 8),), (), ()]
 
 
+def test_each_of_many_cvat_tasks_gets_its_own_frames(tmp_path):
+    for number, item in enumerate(stills(count=12)):
+        save(tmp_path / f"task{number}/images/frame_000000.jpg", item.pixels)
+        box = f'<box frame="0" xtl="{number}" ytl="2" xbr="30" ybr="8"/>'
+        save(
+            tmp_path / f"task{number}/annotations.xml",
+            exports.cvat_xml(f'<track label="站立">{box}</track>'),
+        )
+    lefts = {
+        sample.name.split("/")[0]: sample.boxes[0].left for sample in load_dataset(tmp_path).samples
+    }
+    assert lefts == {f"task{number}": number for number in range(12)}
+
+
 def test_a_via_box_takes_its_last_listed_label_that_is_kept(tmp_path):
     boxes = [("ruminating+lying", 0, 0, 9, 9), ("standing", 20, 20, 30, 30)]
     classes = ["standing", "lying", "ruminating"]

@@ -11,7 +11,9 @@ import av
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
+from calfnet.cli import main
 from calfnet.data.frames import candidates
 from calfnet.data.frames.choice import choose_frames
 from calfnet.data.frames.dino import Dino
@@ -19,6 +21,8 @@ from calfnet.data.frames.proposals import Proposer
 from calfnet.data.images import read_image
 from calfnet.data.video import Video, frame_pixels
 from calfnet.errors import CalfnetError
+from calfnet.models.detector import new_detector
+from calfnet.models.weights import save_detector
 from tests.data.exports import check, found
 
 RARE = range(31, 34)
@@ -112,6 +116,15 @@ def test_proposals_import_as_model_labelled_and_never_replace_corrections(choose
     choose(proposer=proposer)
     assert first.with_suffix(".xml").read_text() == "corrected"
     assert (tmp_path / "out/frames.csv").read_text().count("\n") == 5
+
+
+def test_the_command_proposes_boxes_with_a_detector(embedder, tmp_path):
+    save_detector(new_detector("yolov8n", ["calf"]), tmp_path / "model.safetensors")
+    video = write_video(tmp_path / "pen.mp4", pictures()[30:32])
+    words = f"data frames {video} --count 1 --out {tmp_path}/out --embedder {embedder} "
+    words += f"--model {tmp_path}/model.safetensors --confidence 0"
+    assert "model-labelled" in CliRunner().invoke(main, words, catch_exceptions=False).stdout
+    assert check(tmp_path / "out").boxes["calf"] > 0
 
 
 def test_namesakes_stay_apart_and_a_broken_video_is_reported(choose, tmp_path):

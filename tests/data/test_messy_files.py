@@ -1,3 +1,4 @@
+import importlib
 import unicodedata
 
 import cv2
@@ -146,6 +147,12 @@ def test_a_corrupt_image_is_named(barn, share):
     save(barn / FIRST_IMAGE, whole[: int(share * len(whole))])
     with pytest.raises(CalfnetError, match=f"{FIRST_IMAGE}: corrupt"):
         load_dataset(barn)
+
+
+def test_a_corrupt_image_is_named_once_ultralytics_has_patched_pillow(barn):
+    importlib.import_module("ultralytics")
+    save(barn / FIRST_IMAGE, b"text")
+    assert found(check(barn), "bad image")[0].message.startswith("corrupt")
 
 
 def test_a_huge_image_is_refused_from_its_header(barn):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from calfnet.data.archives import unpack
-from calfnet.data.formats import coco, cvat, via, voc, yolo
+from calfnet.data.formats import coco, cvat, data_yaml, via, voc, yolo
 from calfnet.data.formats.export import Export
 from calfnet.data.formats.folder import ROLE_FOLDERS, Folder, with_suffix
 from calfnet.errors import CalfnetError
@@ -42,7 +42,7 @@ def read_export(source: Path, label_format: str | None = None, prefix: str = "")
 
 
 def _recognise(folder: Folder, source: Path, label_format: str | None) -> tuple[str, list[Path]]:
-    settings = yolo.settings_files(folder)
+    settings = data_yaml.settings_files(folder)
     if label_format in (None, "yolo") and any(file.parent == folder.root for file in settings):
         return "yolo", []
     names = [label_format] if label_format else READERS

@@ -8,7 +8,14 @@ from pathlib import Path
 from lxml import etree
 
 from calfnet.data.formats.export import Entry, Export, enclose, stated_size, turned_corners
-from calfnet.data.formats.folder import Folder, normal, split_in_name, split_named, with_suffix
+from calfnet.data.formats.folder import (
+    IMAGE_SUFFIXES,
+    Folder,
+    normal,
+    split_in_name,
+    split_named,
+    with_suffix,
+)
 from calfnet.errors import CalfnetError
 
 VIDEO_FRAME = re.compile(r"frame_\d{6,}(\.\w+)?")
@@ -63,17 +70,14 @@ def _read_tracks(export: Export, file: Path, root: etree._Element) -> None:
                 if key not in entries:
                     entries[key] = _entry(export, file, key[1], track, tasks)
                 _read_shape(export, entries[key], shape, track.get("label", ""))
-    if entries:  # The video's other frames show no animal.
-        labelled = {entry.image for entry in entries.values()}
-        siblings = {entry.image.parent: entry for entry in entries.values()}
-        for image in export.folder.images:
-            sibling = siblings.get(image.parent)
-            if sibling and image not in labelled and VIDEO_FRAME.fullmatch(image.name):
+    labelled = {entry.image for entry in entries.values()}
+    siblings = {entry.image.parent: entry for entry in entries.values() if entry.image.exists()}
+    for parent, sibling in siblings.items():  # The video's other frames show no animal.
+        for image in with_suffix(sorted(parent.glob("frame_*")), *IMAGE_SUFFIXES):
+            if image not in labelled:
                 entry = export.entry(image, file, sibling.split)
                 entry.recording = sibling.recording
-                export.note(
-                    entry, "empty frame", f"no track is on {entry.name}, so it is background"
-                )
+                export.note(entry, "empty frame", f"no track is on {entry.name}: background")
 
 
 def _tasks(root: etree._Element) -> dict[str | None, etree._Element]:

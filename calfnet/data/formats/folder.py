@@ -177,10 +177,15 @@ class Folder:
         """
         parts = PureWindowsPath(normal(written).casefold()).parts
         namesakes = self._by_name.get(parts[-1], []) if parts else []
-        if len(namesakes) > 8 and len(parts) > 1:  # Every video's folder has a frame 1.
-            namesakes = self._by_name.get("/".join(parts[-2:]), namesakes)
         if len(namesakes) < 2:
             return namesakes[0] if namesakes else None
+        if len(namesakes) > 8:  # Every video has a frame 1; ranking them all would be quadratic.
+            for image in (base / written for base in (near.parent, near.parent / "images")):
+                if found := self._by_name.get(str(image)):
+                    return found[0]
+            namesakes = self._by_name.get("/".join(parts[-2:]), namesakes)
+            if len(namesakes) == 1:
+                return namesakes[0]
 
         def fit(image: Path) -> tuple[int, bool, int]:
             own = [part.casefold() for part in self._parts(image)[:-1]]
@@ -195,9 +200,11 @@ class Folder:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        """Images by name, by folder and name, and by stem: lists may leave the extension out."""
+        """Images by name, by folder and name, and by path. Lists may leave the extension out."""
         index = defaultdict(list)
         for image in self.images:
             for name in (image.name, image.stem, f"{image.parent.name}/{image.name}"):
                 index[normal(name).casefold()].append(image)
+            for path in (image, image.with_suffix("")):
+                index[str(path)].append(image)
         return index

@@ -3,33 +3,22 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PureWindowsPath
-from typing import Any
-
-import yaml
+from pathlib import Path
 
 from calfnet.data.dataset import SPLITS, Split
-from calfnet.data.formats import lists
+from calfnet.data.formats import data_yaml, lists
 from calfnet.data.formats.export import Entry, Export, Shape, enclose
 from calfnet.data.formats.folder import (
     IMAGE_SUFFIXES,
     Folder,
-    list_files,
     normal,
     split_named,
     with_suffix,
 )
-from calfnet.data.problems import Problem
 from calfnet.errors import CalfnetError
 from calfnet.progress import progress
 
 OVERHANG = 0.1  # Tools let a shape hang a little over the edge; far past it, these are pixels.
-
-
-def settings_files(folder: Folder) -> list[Path]:
-    """The YAML files that name classes."""
-    files = with_suffix(folder.files, ".yaml", ".yml")
-    return [file for file in files if re.search(rb"\bnames['\"]?\s*:", folder.read_plain(file))]
 
 
 def label_files(folder: Folder) -> list[Path]:
@@ -40,7 +29,7 @@ def label_files(folder: Folder) -> list[Path]:
 
 def read(folder: Folder, _: Sequence[Path]) -> Export:
     """A folder with a data.yaml, or with a list of class names."""
-    settings = settings_files(folder)
+    settings = data_yaml.settings_files(folder)
     if len(settings) > 1:
         files = ", ".join(map(folder.name, settings))
         raise CalfnetError(
@@ -76,25 +65,13 @@ def read(folder: Folder, _: Sequence[Path]) -> Export:
 
 def read_settings(folder: Folder, file: Path) -> Export:
     """The images that a data.yaml lists."""
-    settings = _load_yaml(folder, file)
-    export = Export(folder, class_names(folder, file))
-    members = {split: _members(export, file, settings, split) for split in SPLITS}
+    settings = data_yaml.load(folder, file)
+    export = Export(folder, data_yaml.class_names(folder, file, settings))
+    members = {split: data_yaml.members(export, file, settings, split) for split in SPLITS}
     splits = lists.one_split_each(export, members)
     # CVAT and others may give names alone, and leave the rest to the folders.
     images = list(splits) if any(map(split_named, settings)) else folder.images
-    parents = {image.parent for image in images}
-    parents |= {_label_folder(parent) for parent in parents}
-    files = [file for parent in sorted(parents) if parent.is_dir() for file in parent.glob("[!.]*")]
-    # A list may pick some images of a folder; the labels of the others are not orphans.
-    unlisted = set(with_suffix(files, *IMAGE_SUFFIXES)).difference(images)
-    spare = (
-        set(folder.pair([*images, *unlisted], with_suffix(files, ".txt")).items())
-        if unlisted
-        else set()
-    )
-    spare_labels = {label for image, label in spare if image in unlisted}
-    files = [file for file in files if file not in spare_labels]
-    for image, label_file in _pairs(export, images, files, splits):
+    for image, label_file in _pairs(export, images, _files_near(folder, images), splits):
         entry = export.entry(image, label_file, splits.get(image))
         _read_rows(
             export, entry, label_file, export.classes, folder.name(file), "kpt_shape" in settings
@@ -102,75 +79,16 @@ def read_settings(folder: Folder, file: Path) -> Export:
     return export
 
 
-def class_names(folder: Folder, file: Path) -> list[str]:
-    """The `names` of a data.yaml, in the order of their ids."""
-    settings = _load_yaml(folder, file)
-    names = settings.get("names")
-    if isinstance(names, dict):
-        ids = list(map(str, range(len(names))))
-        if set(names) != set(ids):
-            raise CalfnetError(
-                f"{folder.name(file)}: the ids in names must run from 0 with no gap."
-            )
-        names = [names[number] for number in ids]
-    if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
-        raise CalfnetError(
-            f"{folder.name(file)}: names must list the classes, as in [lying, standing]."
-        )
-    if settings.get("nc", str(len(names))) != str(len(names)):
-        raise CalfnetError(
-            f"{folder.name(file)}: nc is {settings['nc']}, but names lists {len(names)} classes."
-        )
-    return list(map(normal, names))
-
-
-def _load_yaml(folder: Folder, file: Path) -> dict[str, Any]:
-    try:
-        # Every value stays text: a class may be called `no` or `007`.
-        settings = yaml.load(folder.read_text(file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise CalfnetError(f"{folder.name(file)} is not valid YAML: {reason}") from error
-    return settings if isinstance(settings, dict) else {}
-
-
-def _members(export: Export, file: Path, settings: dict[str, Any], split: Split) -> list[Path]:
-    folder, images = export.folder, []
-    bases = [file.parent / str(settings.get("path", "")).replace("\\", "/"), file.parent]
-    values = [value for key, value in settings.items() if split_named(key) == split]
-    for written in (str(w) for v in values for w in (v if isinstance(v, list) else [v])):
-        if written in ("", "null", "~"):
-            continue
-        place = _locate(written, bases)
-        if place is None:
-            message = f"{split} is {written!r}, which does not exist"
-            if split == "test":  # Roboflow writes a test line even when it exports no such split.
-                export.problems.append(Problem("note", "missing split", message, folder.name(file)))
-            else:
-                export.file_error(file, "missing split", message)
-        elif place.is_dir():
-            images += with_suffix(list_files(place), *IMAGE_SUFFIXES)
-        else:
-            for number, line in folder.read_lines(place):
-                if image := _locate(line, [place.parent, *bases]):
-                    images.append(image)
-                else:
-                    lists.missing_from_list(export, place, number, line)
-    return images
-
-
-def _locate(written: str, bases: Sequence[Path]) -> Path | None:
-    """Where a written path leads, allowing for Roboflow's `../` and for a dataset that moved."""
-    literal = written.replace("\\", "/")
-    parts = [part for part in PureWindowsPath(written).parts if part != ".." and "\\" not in part]
-    tails = ["/".join(parts[start:]) for start in range(len(parts))]
-    # Roboflow's `../train` means the folder beside the YAML, even if there is one above it.
-    for path in [*tails[:1], literal, *tails[1:]]:
-        for spelling in (path, re.sub(r"\bvalid\b", "val", path)):
-            for base in bases:
-                if (base / spelling).exists():
-                    return base / spelling
-    return None
+def _files_near(folder: Folder, images: Sequence[Path]) -> list[Path]:
+    """The files where the labels of `images` may be."""
+    parents = {image.parent for image in images}
+    parents |= {_label_folder(parent) for parent in parents}
+    files = [file for parent in sorted(parents) for file in sorted(parent.glob("[!.]*"))]
+    # A list may pick some images of a folder; the labels of the others are not orphans.
+    if unlisted := set(with_suffix(files, *IMAGE_SUFFIXES)).difference(images):
+        pairs = folder.pair([*images, *unlisted], with_suffix(files, ".txt"))
+        return sorted(set(files) - {pairs.get(image) for image in unlisted})
+    return files
 
 
 def _label_folder(image_folder: Path) -> Path:
