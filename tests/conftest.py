@@ -4,14 +4,12 @@ import os
 import shutil
 import tempfile
 import uuid
-from pathlib import Path
 
 import pytest
 
 from tests.isolation import isolate
 
-pytest_plugins = ["tests.squares"]
-pytest_plugins += ["tests.scenes"] if Path(__file__).with_name("scenes.py").exists() else []
+pytest_plugins = ["tests.scenes", "tests.squares"]
 
 # This runs before calfnet is imported, and before any thread starts.
 IS_ISOLATED = isolate()
@@ -27,7 +25,13 @@ def pytest_unconfigure():
     SESSION.cleanup()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stack", action="store_true", help="also start all of infra/, for minutes")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("stack") and not item.config.getoption("--stack"):
+        pytest.skip("runs with --stack")
     if item.get_closest_marker("cuda"):
         import torch
 
@@ -54,7 +58,7 @@ def serve(make_launch, home):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CALFNET_HOME", str(home))
-        (server,) = start(make_launch())
+        (server,) = start(make_launch(port=0))
     yield server
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CALFNET_HOME", str(home))
@@ -124,3 +128,11 @@ def mlflow_database(empty_mlflow_database, calfnet_home):
     """The embedded mode's database with its tables made, which saves a test some seconds."""
     (calfnet_home / "mlflow").mkdir()
     shutil.copy(empty_mlflow_database, calfnet_home / "mlflow")
+
+
+@pytest.fixture(scope="session")
+def tiny_sweep(dense_file):
+    """Options for a sweep of two trials of one epoch, either of which qualifies."""
+    settings = ["finetune.epochs=1", "search.sp=1.2,1.5", "search.sr=0", "search.method=lamp"]
+    settings += ["best.max_drop=1", "best.max_class_drop=1", "best.max_slice_drop=1"]
+    return ["--model", dense_file, *(f"--set={setting}" for setting in settings)]

@@ -11,6 +11,7 @@ from calfnet.errors import CalfnetError
 COMMANDS = {
     "bench": "export",
     "data": "data",
+    "doctor": "services",
     "down": "services",
     "eval": "models",
     "export": "export",

@@ -1,10 +1,11 @@
-"""`calfnet up`, `down` and `ui`."""
+"""`calfnet up`, `down`, `ui` and `doctor`."""
 
 import os
 
 import click
 
 from calfnet.cli.output import emit, json_option, table
+from calfnet.errors import CalfnetError
 
 
 @click.command()
@@ -54,7 +55,6 @@ def ui(as_json: bool) -> None:
 
     Example: calfnet ui
     """
-    from calfnet.errors import CalfnetError
     from calfnet.services.stack import bring_up
     from calfnet.store.tracking import connect_tracking
 
@@ -67,3 +67,21 @@ def ui(as_json: bool) -> None:
             "Unset it, or serve that database with `mlflow server --backend-store-uri`."
         )
     emit({"url": url}, url, as_json)
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check Ray, and the GPUs, the store and MLflow from each of its nodes. Say what to fix.
+
+    Example: ray job submit -- calfnet doctor
+    """
+    from calfnet.services.doctor import examine
+
+    findings = examine()
+    faults = [finding for finding in findings if not finding.ok]
+    rows = [(one.where, one.part, "ok" if one.ok else "FAULT", one.detail) for one in findings]
+    result = {"ok": not faults, "checks": [finding._asdict() for finding in findings]}
+    emit(result, table(["where", "what", "state", "detail"], rows), as_json)
+    if faults:
+        raise CalfnetError(f"{len(faults)} of {len(findings)} checks failed. {faults[0].detail}")

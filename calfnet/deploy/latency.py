@@ -13,7 +13,7 @@ from calfnet.data.letterbox import Shape, input_shape
 from calfnet.deploy.export import ENDINGS, Export, write_export
 from calfnet.deploy.runtimes import open_predictor, runtime_of
 from calfnet.evaluation.predictor import Predictor, torch_predictor
-from calfnet.models.architectures import ARCHITECTURES
+from calfnet.models.architectures import is_architecture
 from calfnet.models.detector import new_detector
 from calfnet.models.weights import load_detector
 
@@ -59,12 +59,12 @@ def time_model(
 ) -> dict[str, Any]:
     """Time an export as it is, or weights or an architecture's name in `runtime`."""
     torch.set_num_threads(threads)
+    named = is_architecture(str(model))
     with tempfile.TemporaryDirectory() as folder:
-        if str(model) not in ARCHITECTURES and runtime_of(model) != "torch":
+        if not named and runtime_of(model) != "torch":
             runtime, predictor = runtime_of(model), open_predictor(model)
             shape = predictor.shape or (0, 0)
         else:
-            named = str(model) in ARCHITECTURES
             detector = new_detector(str(model), CLASSES) if named else load_detector(model)
             shape = input_shape([camera or (1, 1)], detector.imgsz)
             if runtime == "torch":

@@ -45,12 +45,17 @@ def unseen(candidate: Dataset, baseline: Dataset) -> list[Sample]:
 
 
 def compare(
-    baseline: Sequence[Matches], candidate: Sequence[Matches], classes: Sequence[str], margin: float
+    baseline: Sequence[Matches],
+    candidate: Sequence[Matches],
+    classes: Sequence[str],
+    margin: float,
+    class_margin: float = 0,
 ) -> list[Comparison]:
     """Compare two models' matches on the same images.
 
     The whole regresses if it loses over `margin`. A class or a slice regresses if it loses over
-    `margin` + `PART_ALLOWANCE` by more than resampling its images explains.
+    `margin` + `PART_ALLOWANCE` by more than resampling its images explains. A class may also lose
+    `class_margin`, if that is more.
     """
     pairs = list(zip(baseline, candidate, strict=True))
     whole = partial(_map50s, classes=classes, only=None)
@@ -65,7 +70,7 @@ def compare(
     for label, name in enumerate(classes):
         if images := sum(label in item.actual for item in baseline):
             measure = partial(_map50s, classes=classes, only=name)
-            found.append(_part(f"class/{name}", images, pairs, measure, allowed))
+            found.append(_part(f"class/{name}", images, pairs, measure, max(allowed, class_margin)))
     theirs = slices(candidate)
     for name, items in slices(baseline).items():
         paired = list(zip(items, theirs[name], strict=True))

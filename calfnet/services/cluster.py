@@ -4,6 +4,7 @@ import logging
 import os
 import site
 import socket
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,11 +12,13 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._common.utils import get_ray_address_file
-from ray._private import ray_constants
+from ray._private import parameter, ray_constants
 from ray._private.node import Node
 
 from calfnet.errors import CalfnetError
+from calfnet.store.objects import Store
 from calfnet.store.servers import running_server
+from calfnet.store.tracking import Tracker
 
 _start_dashboard = Node.start_api_server
 
@@ -42,12 +45,33 @@ def connect_ray() -> None:
         ) from error
 
 
+def check_shared(store: Store, tracker: Tracker) -> None:
+    """Refuse files of one machine on a cluster of several."""
+    if sum(node["Alive"] for node in ray.nodes()) == 1:
+        return
+    if not store.shared:
+        raise CalfnetError(
+            f"the Ray cluster has several nodes, which cannot share the folder {store.uri}."
+            " Set CALFNET_STORE to s3://bucket/prefix on each."
+        )
+    if not tracker.shared:
+        raise CalfnetError(
+            f"the Ray cluster has several nodes, and runs would stay in {tracker.uri} on this"
+            " one. Set MLFLOW_TRACKING_URI to a server."
+        )
+
+
 def start_local_ray(dashboard_port: int | None = None, **options: Any) -> None:
     """Start a cluster of this machine alone, which ends with this process."""
     _stay_on_loopback()
     # Even without a dashboard, Ray starts its process, to ask which cloud it runs on.
     start_dashboard = _start_dashboard_offline if dashboard_port else mock.Mock()
-    with mock.patch.object(Node, "start_api_server", start_dashboard):
+    # On its fixed port, the agent that runs jobs could not start beside another Ray.
+    parameters = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+    with (
+        mock.patch.object(Node, "start_api_server", start_dashboard),
+        mock.patch.object(parameter, "RayParams", parameters),
+    ):
         ray.init(
             "local",
             include_dashboard=bool(dashboard_port),

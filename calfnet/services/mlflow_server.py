@@ -9,8 +9,8 @@ from calfnet.store.servers import Server
 from calfnet.store.tracking import local_database, local_folder
 
 
-def mlflow_launch() -> Launch:
-    (port,) = free_ports(5000)
+def mlflow_launch(port: int = 5000) -> Launch:
+    (port,) = free_ports(port)
     local_folder().mkdir(parents=True, exist_ok=True)
     return Launch(
         name="mlflow",

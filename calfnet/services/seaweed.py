@@ -33,11 +33,11 @@ def find_weed() -> str:
     return weed
 
 
-def seaweed_launch() -> Launch:
+def seaweed_launch(port: int = 8333) -> Launch:
     """A server with new keys, on the data of earlier ones."""
     folder = services_folder() / "seaweedfs"
     folder.mkdir(exist_ok=True)
-    ports = dict(zip(PORTS, free_ports(8333, *[0] * (len(PORTS) - 1)), strict=True))
+    ports = dict(zip(PORTS, free_ports(port, *[0] * (len(PORTS) - 1)), strict=True))
     keys = {"aws_access_key_id": "calfnet", "aws_secret_access_key": secrets.token_hex(20)}
     options = {
         **ports,

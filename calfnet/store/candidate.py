@@ -76,12 +76,14 @@ def vet(tracker: Tracker, candidate: Candidate, champion: Any | None, force: boo
     """Compare with the champion, or else the dense parent. Refuse a regression unless forced."""
     if champion:
         name = f"the champion, version {champion.version}"
-        weights, margin = versions.weights_of(tracker, champion), MAX_DROP
+        weights, margins = versions.weights_of(tracker, champion), {}
     else:
         name = "its dense parent"
         parent = candidate.sweep.data.tags["calfnet.dense_run"]
         weights = _run_weights(tracker, parent, candidate.scratch)
-        margin = float(candidate.sweep.data.params.get("max_drop", MAX_DROP))
+        margins = candidate.sweep.data.params  # What the user asked of the sweep holds here too.
+    margin = float(margins.get("max_drop", MAX_DROP))
+    class_margin = float(margins.get("best.max_class_drop", 0))
     baseline = load_detector(weights)
     if baseline.classes != candidate.detector.classes:
         raise CalfnetError(
@@ -98,7 +100,7 @@ def vet(tracker: Tracker, candidate: Candidate, champion: Any | None, force: boo
             match(torch_predictor(detector), samples, dataset.classes)
             for detector in (baseline, candidate.detector)
         )
-        comparisons = compare(before, after, dataset.classes, margin)
+        comparisons = compare(before, after, dataset.classes, margin, class_margin)
         losses = "; ".join(
             f"{row.part} from {row.baseline:.3f} to {row.candidate:.3f} ({row.images} images)"
             for row in comparisons

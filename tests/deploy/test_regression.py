@@ -26,8 +26,8 @@ def scene(sample, lightings, labels):
     return matches
 
 
-def regressed(before, after, margin=0.01):
-    return {row.part for row in compare(before, after, CLASSES, margin) if row.regressed}
+def regressed(before, after, margin=0.01, **more):
+    return {row.part for row in compare(before, after, CLASSES, margin, **more) if row.regressed}
 
 
 def test_the_whole_may_lose_its_margin_and_no_more(squares):
@@ -44,6 +44,7 @@ def test_a_gain_by_day_does_not_hide_a_collapse_by_night(squares):
 def test_a_gain_on_one_class_does_not_hide_a_collapse_of_another(squares):
     model = scene(squares.samples[0], ["day"] * 60, [1] * 30 + [0] * 30)
     assert regressed(model(range(30, 48)), model(range(15))) == {"class/mounting"}
+    assert regressed(model(range(30, 48)), model(range(15)), class_margin=0.5) == set()
 
 
 def test_a_small_slice_may_differ_by_chance(squares):

@@ -1,0 +1,30 @@
+# One image for Ray's head, its workers and the MLflow server. From the repository's root:
+#   docker build -f infra/Dockerfile -t calfnet .
+# PyTorch's wheels bring CUDA with them. The host needs NVIDIA's driver and container toolkit.
+FROM python:3.11-slim
+
+# Ray's launcher needs rsync and ssh, and KubeRay's probes need wget.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/calfnet
+COPY pyproject.toml README.md LICENSE ./
+COPY calfnet calfnet
+COPY jobs jobs
+COPY infra/create_bucket.py infra/
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir ".[server]" \
+    && rm -r build calfnet calfnet.egg-info \
+    && useradd --create-home --uid 1000 calfnet \
+    && install -d -o calfnet /data
+
+USER 1000
+# With its statistics off, a Ray head still reports that fact, unless it has no address to
+# report to, and asks the cloud's metadata service, unless it finds this file.
+RUN touch ~/ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0
+ENV RAY_USAGE_STATS_REPORT_URL=""
+ENV RAY_AUTH_MODE=token
+ENV MLFLOW_DISABLE_TELEMETRY=true
