@@ -7,6 +7,7 @@ from pathlib import Path
 OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",  # boto3 and pyarrow; "false" allows instance roles
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "ORT_DISABLE_TELEMETRY": "1",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or each worker installs the project anew
     "RAY_USAGE_STATS_ENABLED": "0",
     "YOLO_AUTOINSTALL": "false",

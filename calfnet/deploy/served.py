@@ -6,12 +6,12 @@ installed. So it may import nothing else of calfnet's, and no PyTorch.
 
 import ast
 import base64
+import os
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-import onnxruntime
 import pandas as pd
 
 from calfnet.data.letterbox import letterbox, placement
@@ -25,6 +25,9 @@ COLUMNS = {
 
 class ServedDetector:
     def __init__(self, path: Path) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at the import.
+        import onnxruntime
+
         self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         description = self._session.get_modelmeta().custom_metadata_map
         self._names = ast.literal_eval(description["names"])
