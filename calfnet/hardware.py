@@ -7,7 +7,7 @@ import platform
 import torch
 
 # From glibc's malloc.h.
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4
 
 
 def best_device() -> torch.device:
@@ -31,3 +31,5 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        # Tune trains on a second thread, whose 64 MiB heaps are kept only if the pad is larger.
+        libc.mallopt(M_TOP_PAD, 2**27)

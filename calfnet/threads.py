@@ -13,3 +13,6 @@ def claim_cores() -> None:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
     os.environ.setdefault("OMP_NUM_THREADS", str(cores))
+    # A waiting thread spins this long. At OpenMP's default, one other busy process on the same
+    # cores can slow training a hundredfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
