@@ -62,6 +62,8 @@ def watching():
             found = set()
             with suppress(BlockingIOError):
                 while packet := tap.recv(200):
+                    if packet[9] == socket.IPPROTO_ICMP:  # Loopback's refusal of a lookup.
+                        continue
                     port = int.from_bytes(packet[22:24])
                     name = packet[40:].partition(b"\0")[0] if port == 53 else b""
                     found.add((socket.inet_ntoa(packet[16:20]), port, name))

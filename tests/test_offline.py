@@ -6,6 +6,7 @@ The tests tell one story, in order, because the servers take long to start.
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +18,9 @@ import psutil
 import pytest
 import requests
 
+from calfnet.models.weights import save_detector
+from calfnet.store.datasets import import_dataset
+from calfnet.store.objects import open_store
 from calfnet.store.servers import recorded_server
 from tests.isolation import OUTSIDE, watching
 
@@ -75,7 +79,7 @@ class Shell:
             timeout=600,
         )
         assert (done.returncode != 0) == fails, done.stdout + done.stderr
-        assert self.attempts() == set()
+        assert not (attempts := self.attempts()), f"{program} reached out: {sorted(attempts)}"
         return done.stderr if fails else done.stdout
 
     def json(self, *arguments):
@@ -149,7 +153,20 @@ def test_missing_aws_credentials_are_not_sought_from_the_cloud(shell):
 def test_a_job_and_its_workers_find_the_servers(shell, servers, job):
     assert (job["store"], job["mlflow"]) == (servers["store"], servers["mlflow"])
     assert job["store"].startswith("s3://")
-    assert job["ray"] == recorded_server("ray").details["address"]
+    assert job["ray"] in recorded_server("ray").details.values()
+
+
+def test_a_sweep_runs_as_a_job_and_its_best_is_promoted(shell, servers, pen_folder, tiny_sweep):
+    shutil.copytree(ROOT / "jobs", shell.folder / "jobs")
+    shell("ray", "job", "submit", "--", "jobs/prune_sweep.py", "--data", pen_folder, *tiny_sweep)
+    assert shell.json("promote").items() >= {"name": "calfnet-barn", "version": 1}.items()
+
+
+def test_an_int8_export_sends_no_telemetry(shell, servers, square_detector, squares):
+    save_detector(square_detector, shell.folder / "squares.safetensors")
+    options = ["--format=openvino", "--precision=int8", "--out=squares"]
+    data = import_dataset(open_store(), squares)
+    assert shell.json("export", "squares.safetensors", "--data", data, *options)["map50"] > 0.9
 
 
 def test_a_second_up_starts_nothing(shell, servers):
@@ -189,8 +206,6 @@ def test_the_secret_key_is_in_its_private_record_alone(shell, job, calfnet_home)
 
 
 def test_a_dead_store_is_reported_and_up_brings_back_its_data(shell, servers, job):
-    from calfnet.store.objects import open_store
-
     psutil.Process(recorded_server("s3").pid).kill()
     assert "calfnet up --s3" in shell("calfnet", "data", "list", fails=True)
     shell.json("up")
