@@ -1,5 +1,6 @@
 """A TCP relay in front of a test's server, to inject outages without restarting it."""
 
+import math
 import select
 import socket
 import socketserver
@@ -16,12 +17,18 @@ class Forward(socketserver.BaseRequestHandler):
                 source = select.select(list(other), [], [])[0][0]
                 if not (data := source.recv(1 << 16)) or self.server.is_cut:
                     return
+                self.server.break_after -= len(data)
+                if self.server.break_after < 0:
+                    self.server.break_after = math.inf
+                    return
                 other[source].sendall(data)
 
 
 class Relay(socketserver.ThreadingTCPServer):
     daemon_threads = True
     is_cut = False
+    break_after = math.inf
+    """Bytes until it drops one connection."""
 
     def __init__(self, url):
         super().__init__(("127.0.0.1", 0), Forward)

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,12 +23,13 @@ from calfnet.models.weights import save_detector
 from calfnet.store.datasets import import_dataset
 from calfnet.store.objects import open_store
 from calfnet.store.servers import recorded_server
+from calfnet.store.tracking import connect_tracking
 from tests.isolation import OUTSIDE, watching
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
 WORK = """#!/usr/bin/env python
-import json, sys
+import json, sys, time
 from pathlib import Path
 
 import ray
@@ -45,14 +47,17 @@ connect_ray()
 tracker = connect_tracking()
 run = tracker.open_run("calfnet", sys.argv[1], sys.argv[1])
 run.log_file(Path(__file__))
-run.finish()
 found = {
     "ray": ray.get_runtime_context().gcs_address,
     "store": ray.get(in_worker.remote(sys.argv[1])),
     "mlflow": tracker.uri,
     "run": run.id,
 }
-Path(sys.argv[1]).write_text(json.dumps(found))
+try:
+    Path(sys.argv[1]).write_text(json.dumps(found))
+    time.sleep(600 * (sys.argv[1] == "endless"))
+finally:
+    run.finish()
 """
 
 
@@ -212,9 +217,15 @@ def test_a_dead_store_is_reported_and_up_brings_back_its_data(shell, servers, jo
     assert open_store().read("job") == b"kept"
 
 
-def test_down_ends_its_own_processes_and_no_other(shell, servers):
+def test_down_ends_its_own_processes_and_no_other_and_lets_jobs_close(shell, servers):
+    shell("ray", "job", "submit", "--no-wait", "--", "./work.py", "endless")
+    deadline = time.monotonic() + 120
+    while not (shell.folder / "endless").exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=shell.folder) as bystander:
         assert shell.json("down") == {"stopped": ["ray", "mlflow", "s3"]}
         assert [process.pid for process in shell.processes()] == [bystander.pid]
     assert not (shell.folder / "ray" / "ray_current_cluster").exists()
     assert shell.json("down") == {"stopped": []}
+    run = connect_tracking().client.get_run(shell.result("endless")["run"])
+    assert run.info.status == "FINISHED"

@@ -4,12 +4,18 @@ import os
 import signal
 import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from calfnet.environment import home
 from calfnet.services.cluster import address_file, start_local_ray
 from calfnet.services.processes import LOOPBACK, Launch, free_ports
 from calfnet.store.servers import Server, recorded_server
+
+JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # Ray gives it to a submitted job's driver.
+JOB_SECONDS = 20
 
 
 def ray_launch() -> Launch:
@@ -37,9 +43,17 @@ def ray_launch() -> Launch:
 
 
 def withdraw(head: Server) -> None:
-    """Stop the `ray` command from looking for this head."""
+    """Stop the `ray` command from looking for this head, and let its jobs close their runs."""
     if _is_announced(head):
         Path(head.details["address_file"]).unlink()
+    drivers = []
+    for process in filter(head.owns, psutil.process_iter()):
+        with suppress(psutil.Error):
+            # Ray kills a job at once if the shell around it ends.
+            if JOB_VARIABLE in process.environ() and process.name() != "sh":
+                process.terminate()
+                drivers.append(process)
+    psutil.wait_procs(drivers, JOB_SECONDS)
 
 
 def _is_announced(head: Server) -> bool:

@@ -30,10 +30,11 @@ class Store(ABC):
     uri: str
     shared: bool
     """Whether other machines see the same objects."""
+    _has_answered = False
 
-    def __reduce__(self) -> tuple[object, tuple[str]]:
-        """Only the address travels to a worker, which finds its own credentials."""
-        return open_store, (self.uri,)
+    def __reduce__(self) -> tuple[object, tuple[str], dict[str, bool]]:
+        """No credentials travel to a worker, which finds its own."""
+        return open_store, (self.uri,), {"_has_answered": self._has_answered}
 
     def check(self) -> None:
         """Write, read and delete an object, to fail before the work rather than after it."""

@@ -14,6 +14,7 @@ from calfnet.store.objects import LOCAL_BUCKET, Store
 from calfnet.store.servers import Server, recorded_server
 
 DELETE_BATCH = 1000  # S3's limit
+STREAM_TRIES = 5  # boto3 repeats a request, but not an answer that breaks off
 # Other stores than AWS reject boto3's own checksums, so each object carries a SHA-256 instead.
 COMPATIBLE = Config(
     request_checksum_calculation="when_required",
@@ -84,15 +85,23 @@ class S3Store(Store):
             )
 
     def _download(self, key: str, target: BinaryIO) -> None:
-        digest = hashlib.sha256()
         with self._client() as client:
-            try:
-                found = client.get_object(Bucket=self._bucket, Key=self._key(key))
-            except client.exceptions.NoSuchKey:
-                raise self._missing(key) from None
-            for chunk in found["Body"].iter_chunks(1 << 20):
-                digest.update(chunk)
-                target.write(chunk)
+            for tries_left in reversed(range(STREAM_TRIES)):
+                try:
+                    found = client.get_object(Bucket=self._bucket, Key=self._key(key))
+                except client.exceptions.NoSuchKey:
+                    raise self._missing(key) from None
+                digest = hashlib.sha256()
+                try:
+                    for chunk in found["Body"].iter_chunks(1 << 20):
+                        digest.update(chunk)
+                        target.write(chunk)
+                    break
+                except BotoCoreError:
+                    if not tries_left:
+                        raise
+                    target.seek(0)
+                    target.truncate()
         metadata = {name.lower(): value for name, value in found["Metadata"].items()}
         if metadata.get("sha256") not in (None, digest.hexdigest()):
             raise CalfnetError(
@@ -112,11 +121,12 @@ class S3Store(Store):
     def _client(self) -> Iterator[Any]:
         """A client of a store that has answered. Its errors become a `CalfnetError`."""
         try:
-            if self._patient is None:
+            if not self._has_answered:
                 self._connect(IMPATIENT).list_objects_v2(
                     Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1
                 )
-                self._patient = self._connect(PATIENT)
+                self._has_answered = True
+            self._patient = self._patient or self._connect(PATIENT)
             yield self._patient
         except NoCredentialsError as error:
             raise CalfnetError(

@@ -9,6 +9,7 @@ import pytest
 
 from calfnet.errors import CalfnetError
 from calfnet.store.objects import MissingObjectError, open_store
+from tests.relay import Relay
 
 
 def test_bytes_come_back_under_any_name(store):
@@ -117,3 +118,20 @@ def test_a_server_that_never_answers_is_reported_in_seconds(s3_uri, monkeypatch)
         with pytest.raises(CalfnetError, match="timeout"):
             open_store(s3_uri).check()
     assert time.monotonic() - started < 12
+
+
+def test_a_worker_outlasts_an_outage_and_a_broken_download(s3_uri, seaweed_server, monkeypatch):
+    content = os.urandom(4 << 20)
+    with Relay(seaweed_server.url) as relay, ThreadPoolExecutor() as threads:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+        driver = open_store(s3_uri)
+        driver.check()
+        worker = pickle.loads(pickle.dumps(driver))
+        with relay.cut():
+            writing = threads.submit(worker.write, "key", content)
+            time.sleep(1)
+            assert not writing.done()
+        writing.result()
+        relay.break_after = 3 << 20
+        assert worker.read("key") == content
+        assert relay.break_after > len(content)
