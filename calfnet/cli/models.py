@@ -59,18 +59,9 @@ def eval(model: str, data: str, split: Any, as_json: bool) -> None:
     matches = match(predictor, dataset.split(split), dataset.classes)
     scores = score(matches, dataset.classes)
     parts = {name: score(part, dataset.classes) for name, part in slices(matches).items()}
-    rows = [
-        [
-            name,
-            getattr(row, "images", None),
-            row.boxes,
-            row.precision,
-            row.recall,
-            row.map50,
-            row.map50_95,
-        ]
-        for name, row in [("all", scores), *scores.classes.items(), *parts.items()]
-    ]
+    named = [("all", scores), *scores.classes.items(), *parts.items()]
+    columns = ("images", "boxes", "precision", "recall", "map50", "map50_95")
+    rows = [[name, *(getattr(row, key, None) for key in columns)] for name, row in named]
     title = f"{split}{', synthetic' * dataset.synthetic}"
     text = table([title, "images", "boxes", "P", "R", "mAP50", "mAP50-95"], rows)
     sliced = {name: asdict(part) for name, part in parts.items()}

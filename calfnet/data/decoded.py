@@ -56,7 +56,7 @@ class Frames:
         with self._path.open("rb") as file:
             for frame, index in zip(frames, indices, strict=True):
                 file.seek(int(index) * self._frame_bytes)
-                file.readinto(frame)
+                file.readinto(frame.data)
         return torch.from_numpy(frames)
 
     def keep_on(self, device: torch.device) -> None:
@@ -90,8 +90,8 @@ class Frames:
         return path
 
     def _decode(self, path: Path) -> None:
-        def frame_of(sample: Sample) -> np.ndarray:
-            return letterbox(read_image(sample.path), self.shape, self.imgsz)
+        def frame_of(sample: Sample) -> memoryview:
+            return letterbox(read_image(sample.path), self.shape, self.imgsz).data
 
         with path.open("wb") as file, ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for start in progress(range(0, len(self), CHUNK), "decoding"):

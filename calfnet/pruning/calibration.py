@@ -72,8 +72,8 @@ def calibrate(network: DetectionModel, frames: Frames, seed: int) -> Calibration
 
 def patches(layer: nn.Conv2d, inputs: Tensor, positions: Tensor) -> Tensor:
     """What `layer` reads at `positions`, with columns in the order of its flattened kernel."""
-    down, across = layer.padding
-    windows = functional.pad(inputs, (int(across),) * 2 + (int(down),) * 2)
+    down, across = map(int, layer.padding)
+    windows = functional.pad(inputs, (across, across, down, down))
     for axis, size in enumerate(layer.kernel_size):
         windows = windows.unfold(2 + axis, size, layer.stride[axis])
     windows = windows.permute(0, 2, 3, 1, 4, 5)

@@ -20,7 +20,9 @@ def group_penalty(network: nn.Module) -> Callable[[float], None]:
             group.width,
             [
                 (
-                    _channels_first(network.get_submodule(member.name).weight, member.is_input),
+                    _channels_first(
+                        network.get_parameter(f"{member.name}.weight"), member.is_input
+                    ),
                     member.positions.to(device),
                     member.channels.to(device),
                 )

@@ -6,6 +6,7 @@ weights are solved for so that, on the inputs as repaired so far, it gives its p
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ def refit(network: DetectionModel, calibration: Calibration, kept: Mapping[str, 
 
 
 def _repair(
-    unit: nn.Module,
+    unit: Any,
     sampled: Sampled,
     kept: Tensor | slice,
     layer: nn.Conv2d,
@@ -84,7 +85,7 @@ def _repair(
 
 
 def _renormalise(
-    norm: nn.Module, output: Tensor, intercept: Tensor, mean_before: Tensor, variance_before: Tensor
+    norm: Any, output: Tensor, intercept: Tensor, mean_before: Tensor, variance_before: Tensor
 ) -> None:
     """Fold the intercept into BatchNorm, and move its statistics as far as the output's moved.
 

@@ -64,7 +64,11 @@ class Journal:
 
     def began(self, trial: Trial) -> None:
         stage = trial.stage
-        params = {"stage": trial.kind, "dataset": stage.dataset, "parent_weights": stage.parent}
+        params: dict[str, Any] = {
+            "stage": trial.kind,
+            "dataset": stage.dataset,
+            "parent_weights": stage.parent,
+        }
         params |= asdict(stage.training) | (asdict(stage.cut) if stage.cut else {"sp": 1})
         params["sr"] = (trial.candidate or stage).sr
         tags = {**self.tags, "calfnet.kind": trial.kind}
@@ -147,7 +151,7 @@ class Journal:
 
 def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys, as `--set` takes them."""
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for key, value in settings.items():
         is_branch = isinstance(value, Mapping)
         leaves |= flat(value, f"{prefix}{key}.") if is_branch else {f"{prefix}{key}": value}

@@ -34,7 +34,7 @@ def load_recipe(source: str, assignments: Sequence[str] = (), **options: str | N
         key, equals, text = assignment.partition("=")
         if not equals:
             raise CalfnetError(f"--set {assignment}: write it as key=value, as in dense.epochs=50.")
-        value = _parse(text, f"--set {key}") if text.lstrip()[:1] in ("[", "{") else text
+        value: Any = _parse(text, f"--set {key}") if text.lstrip()[:1] in ("[", "{") else text
         for part in reversed(key.strip().split(".")):
             value = {part: value}
         tree = _merged(tree, value)

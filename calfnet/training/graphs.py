@@ -1,6 +1,7 @@
 """CUDA graphs, used only after they have given the plain step's result on the same device."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ TOLERANCE = 0.05
 def cuda_graphed(module: nn.Module, images: Tensor) -> Forward:
     """Replay the forward and backward passes as two launches rather than thousands."""
     # Graphing replaces a module's `forward`, and the plain one must stay to be compared with.
-    return torch.cuda.make_graphed_callables(nn.Sequential(module), (images.clone(),))
+    graphed = torch.cuda.make_graphed_callables(nn.Sequential(module), (images.clone(),))
+    return cast(Forward, graphed)
 
 
 def checked(

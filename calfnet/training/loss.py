@@ -26,9 +26,8 @@ class DetectionLoss:
         shape: Shape,
         batch: int,
         device: torch.device,
-        label_smoothing: float = 0.0,
     ) -> None:
-        self.strides, self.shape, self.label_smoothing = strides, shape, label_smoothing
+        self.strides, self.shape = strides, shape
         grids = [torch.empty(1, 1, shape[0] // stride, shape[1] // stride) for stride in strides]
         self.points, self.steps = (
             column.repeat(batch, 1).to(device) for column in make_anchors(grids, strides)
@@ -55,15 +54,9 @@ class DetectionLoss:
             misses = DFLoss(bins)(sides.view(-1, bins), bbox2dist(points, box, bins - 1))
         else:
             misses = ((sides - bbox2dist(points, box)) * steps / self.size).abs().mean(1)
-        aimed = logits[anchor, label]
-        if self.label_smoothing:
-            aimed = (
-                aimed * (1 - self.label_smoothing)
-                + logits[anchor].sum(1) * self.label_smoothing / 2
-            )
         losses = [
             BOX_GAIN * (weight * (1 - overlap.flatten())).sum(),
-            CLASS_GAIN * (background - (weight * aimed).sum()),
+            CLASS_GAIN * (background - (weight * logits[anchor, label]).sum()),
             DFL_GAIN * (weight * misses.flatten()).sum(),
         ]
         return torch.stack(losses) / weight.sum().clamp(min=1)

@@ -61,7 +61,9 @@ class _WideNorm(torch.autograd.Function):
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
         tiled = torch.stack([weight, bias, mean, variance]).repeat(1, fold)
-        normalised = torch.native_batch_norm(rows, *tiled, False, 0.0, norm.eps)[0]
+        normalised = functional.batch_norm(
+            rows, tiled[2], tiled[3], tiled[0], tiled[1], eps=norm.eps
+        )
         context.save_for_backward(rows, normalised, tiled)
         context.fold, context.eps = fold, norm.eps
         return _narrow(functional.silu(normalised), features)

@@ -63,12 +63,13 @@ class Trainer:
         )
         for group in self._groups():
             group["peak"] = group["lr"]
+            # Sums need tensors of their own: a CUDA graph writes each gradient over the last.
+            for weight in group["params"] if settings.accumulate > 1 else ():
+                weight.grad = torch.zeros_like(weight)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.average = Average(self.network)
         strides = [int(stride) for stride in detector.network.stride]
-        self.loss = DetectionLoss(
-            strides, frames.shape, settings.batch, device, settings.label_smoothing
-        )
+        self.loss = DetectionLoss(strides, frames.shape, settings.batch, device)
 
         frames.keep_on(device)
         outputs = RawOutputs(self.network)
@@ -141,11 +142,18 @@ class Trainer:
             group["lr"] = group["peak"] * self.rates[step]
         for optimiser in self.optimisers:
             self.scaler.unscale_(optimiser)
-        weights = [weight for group in self._groups() for weight in group["params"]]
-        torch.nn.utils.clip_grad_norm_(weights, self.clip, foreach=True)
+        gradients = [weight.grad for group in self._groups() for weight in group["params"]]
+        share = (self.clip / torch.nn.utils.get_total_norm(gradients, foreach=True)).clamp(max=1)
+        if self.scaler.is_enabled():
+            # An overflow in float16 gives a step with no gradient. The scaler would wait for the
+            # GPU to skip it, and would skip only the optimisers that hold an infinity.
+            share.nan_to_num_(0)
+            for gradient in gradients:
+                gradient.nan_to_num_(0, 0, 0)
+        torch._foreach_mul_(gradients, share)
         for optimiser in self.optimisers:
-            self.scaler.step(optimiser)
-            optimiser.zero_grad()
+            optimiser.step()
+            optimiser.zero_grad(set_to_none=self.settings.accumulate == 1)
         self.scaler.update()
         if self.penalise:
             self.penalise(self.pulls[step])

@@ -65,7 +65,7 @@ def test_the_penalty_empties_channels_and_its_absence_does_not(dense, pen):
         {"batch": 8, "accumulate": 2},
         {"epochs": 4},
         {"precision": "bfloat16", "epochs": 1, "batch": 32},
-        pytest.param({"precision": "float16"}, marks=pytest.mark.cuda),
+        {"precision": "float16", "epochs": 1, "batch": 32},
     ],
 )
 def test_sr_pulls_as_far_at_any_batch_length_and_precision(narrow, few, change, monkeypatch):

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ultralytics.nn.modules import Conv
 
 from calfnet.data.decoded import Frames
+from calfnet.hardware import best_device
 from calfnet.models.outputs import RawOutputs
 from calfnet.pruning.group_penalty import group_penalty
 from calfnet.training.graphs import checked, cuda_graphed
@@ -78,6 +79,17 @@ def test_a_step_never_asks_the_device_for_a_value(narrow, pen, penalty):
     with Waits() as waits:
         IMAGES[IMAGES > 0.5].sum().item()
     assert len(waits.seen) == 2
+
+
+def test_an_overflow_in_float16_lowers_the_loss_scale_and_harms_no_weight(narrow, pen):
+    frames, settings = Frames(pen.split("train")[:4], 64), Training(batch=2, precision="float16")
+    trainer = Trainer(narrow, frames, settings, best_device())
+    stem = trainer.network.model[0].conv.weight
+    stem.register_hook(lambda gradient: gradient * torch.inf)
+    trainer.run_epoch(0)
+    assert trainer.scaler.get_scale() == 2**14
+    before, after = narrow.network.parameters(), trainer.network.cpu().parameters()
+    torch.testing.assert_close(list(after), list(before))
 
 
 def no_autocast():

@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from calfnet.cli import COMMANDS, main
+
+
+def run(*arguments):
+    result = CliRunner().invoke(main, [*map(str, arguments), "--json"], catch_exceptions=False)
+    return result.stderr if result.exit_code else json.loads(result.stdout)
+
+
+def test_help_has_examples_and_imports_nothing_heavy():
+    for command in COMMANDS.keys() - {"data"}:
+        assert "Example" in CliRunner().invoke(main, [command, "--help"]).stdout
+    code = (
+        "import sys, calfnet.cli as c; c.main(['-h'], standalone_mode=False); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "ray", "mlflow", "numpy"} & set(loaded)
+
+
+def test_info_gives_the_paper_s_size():
+    size = run("info", "yolov8n-p2", "--classes", 5)
+    assert (size["params"], round(size["gflops"], 1)) == (2_921_700, 12.2)
+
+
+def test_a_pruned_model_is_scored_and_trains_on_in_a_fresh_process(
+    dense_file, pen_folder, tmp_path
+):
+    small, data = tmp_path / "small.safetensors", ("--data", pen_folder)
+    before = sorted((path, path.stat().st_mtime_ns) for path in pen_folder.rglob("*"))
+    pruned = run("prune", dense_file, *data, "--sp", 3, "--epochs", 1, "--out", small)
+    assert pruned["gflops"] == pytest.approx(run("info", dense_file)["gflops"] / 3, rel=0.03)
+    scores = run("eval", small, *data)
+    assert scores["map50"] == pytest.approx(pruned["map50"])
+    assert scores["slices"]
+    command = [
+        "train",
+        "--model",
+        small,
+        *data,
+        "--epochs",
+        "1",
+        "--out",
+        tmp_path / "on",
+        "--json",
+    ]
+    trained = json.loads(subprocess.check_output([sys.executable, "-m", "calfnet", *command]))
+    assert (trained["params"], trained["train_images"]) == (pruned["params"], 96)
+    assert sorted((path, path.stat().st_mtime_ns) for path in pen_folder.rglob("*")) == before
+
+
+def test_pretrained_weights_start_a_p2_model_and_the_share_is_told(
+    dense_file, pen_folder, tmp_path
+):
+    options = ["--data", pen_folder, "--epochs", 0, "--imgsz", 64, "--out", tmp_path / "p2"]
+    result = CliRunner().invoke(main, ["train", "--weights", *map(str, [dense_file, *options])])
+    assert "% of yolov8n-p2's parameters" in result.stderr
+    assert result.exit_code == 0
+
+
+def test_the_input_model_is_never_overwritten(dense_file, pen_folder):
+    error = run("prune", dense_file, "--data", pen_folder, "--sp", 2, "--out", dense_file)
+    assert "would overwrite" in error
+
+
+def test_a_dry_run_gives_the_paper_s_stages_and_starts_nothing(calfnet_home):
+    plan = run("sweep", "--recipe", "paper", "--dry-run")
+    assert [(stage["trials"], stage["epochs"]) for stage in plan["stages"]] == [
+        (1, 300),
+        (12, 500),
+        (48, 250),
+    ]
+    assert not (calfnet_home / "store").exists()
+    assert "Give --data" in run("sweep", "--recipe", "paper")

@@ -1,0 +1,191 @@
+"""Whole sweeps, on a real Ray with one logical GPU and real MLflow."""
+
+import os
+import signal
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+import ray
+
+from calfnet.errors import CalfnetError
+from calfnet.models.detector import size_of
+from calfnet.models.weights import load_detector, save_detector
+from calfnet.services.cluster import start_local_ray
+from calfnet.store.objects import open_store
+from calfnet.store.tracking import connect_tracking
+from calfnet.sweep import pipeline
+from calfnet.sweep.journal import Journal
+from calfnet.sweep.loading import load_recipe
+from calfnet.sweep.pipeline import run_sweep
+
+SHORT = [
+    *("imgsz=64", "dense.epochs=2", "sparse.epochs=1", "finetune.epochs=2"),
+    *("search.sp=2,4", "search.sr=0,0.001", "search.method=lamp", "search.trials=4"),
+    *("best.max_drop=1", "best.max_class_drop=1", "resources.gpus=0.5"),
+]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CALFNET_HOME", str(home := tmp_path_factory.mktemp("sweeps")))
+        start_local_ray(num_cpus=2, num_gpus=1)
+        yield home
+        ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def calfnet_home(cluster):
+    """One home for the module, as its workers have."""
+
+
+@pytest.fixture(scope="module")
+def recipe(pen_folder):
+    def recipe(*changes, model="yolov8n", **options):
+        return load_recipe(
+            "default", [*SHORT, *changes], data=str(pen_folder), model=model, **options
+        )
+
+    return recipe
+
+
+@pytest.fixture(scope="module")
+def one_trial(recipe, narrow, tmp_path_factory):
+    """A sweep of one cut, from a trained model."""
+    save_detector(narrow, path := tmp_path_factory.mktemp("narrow") / "narrow.safetensors")
+    single = ("search.sp=1.2", "search.sr=0", "search.refit=false", "resources.cpus=1")
+    return lambda *changes: recipe(*single, *changes, model=str(path))
+
+
+@pytest.fixture(scope="module")
+def swept(cluster, recipe):
+    """A sweep, and the most GPU that its trials held at once."""
+    held, progressed = [], Journal.progressed
+
+    def watch(journal, trial, metrics):
+        held.append(1 - ray.available_resources().get("GPU", 0))
+        progressed(journal, trial, metrics)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Journal, "progressed", watch)
+        return run_sweep(recipe(name="it's a test")), max(held)
+
+
+def runs_of(name):
+    tracker = connect_tracking()
+    runs = list(tracker.search(tracker.client.get_experiment_by_name("calfnet").experiment_id, ""))
+    (parent,) = (run for run in runs if run.info.run_name == name)
+    children = [
+        run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
+    ]
+    assert len({run.info.run_name for run in children}) == len(children)
+    return parent, {run.info.run_name: run for run in children}
+
+
+def test_a_sweep_runs_every_stage_with_trials_sharing_the_gpu(swept):
+    sweep, held = swept
+    assert [trial.kind for trial in sweep.trials] == ["dense", "sparse", *["pruned"] * 4]
+    assert {trial.state for trial in sweep.trials} == {"finished"}
+    assert held == 1
+    dense, sparse, *pruned = sweep.trials
+    assert all(t.stage.parent == (sparse if t.candidate.sr else dense).weights for t in pruned)
+    assert sweep.best.candidate.sp == 4
+    assert size_of(load_detector(sweep.weights))["gflops"] == sweep.best.metrics["gflops"]
+
+
+def test_mlflow_holds_a_child_run_for_each_trial_with_its_evidence(swept):
+    sweep, client = swept[0], connect_tracking().client
+    parent, children = runs_of("it's a test")
+    assert children.keys() == {trial.name for trial in sweep.trials}
+    assert {run.info.status for run in (parent, *children.values())} == {"FINISHED"}
+    best = children[sweep.best.name]
+    assert parent.data.tags["calfnet.best_run"] == best.info.run_id
+    assert parent.data.tags["calfnet.task"] == "calfnet-barn"
+    assert (best.data.params["sp"], best.data.params["dataset"]) == (
+        "4.0",
+        sweep.best.stage.dataset,
+    )
+    assert {"gflops", "params", "val_map50", "test_map50", "latency_ms"} <= best.data.metrics.keys()
+    assert [m.step for m in client.get_metric_history(best.info.run_id, "box_loss")] == [1, 2]
+    files = [
+        *client.list_artifacts(best.info.run_id),
+        *client.list_artifacts(best.info.run_id, "model"),
+    ]
+    expected = {"batchnorm_scales.png", "model/weights.safetensors", "model/model.onnx"}
+    assert expected <= {file.path for file in files}
+    assert not client.search_registered_models()
+
+
+def test_no_stage_is_computed_twice_within_or_between_sweeps(swept, recipe, monkeypatch):
+    monkeypatch.setattr("ray.tune.Tuner", None)
+    again = run_sweep(recipe(name="it's a test"))
+    assert (again.run_id, again.best.weights) == (swept[0].run_id, swept[0].best.weights)
+    assert len(runs_of("it's a test")[1]) == 6
+    stricter = run_sweep(recipe("search.sp=2", name="another"))
+    assert stricter.best.candidate.sp == 2
+    dense = runs_of("another")[1]["dense"]
+    assert len(connect_tracking().client.get_metric_history(dense.info.run_id, "box_loss")) == 2
+
+
+def test_a_lost_worker_and_then_an_interrupt_lose_no_finished_epoch(one_trial, monkeypatch):
+    recipe = one_trial("finetune.epochs=12", "resources.checkpoint_seconds=0", "name=shaken")
+    seen, progressed = {}, Journal.progressed
+
+    def disturb(journal, trial, metrics):
+        progressed(journal, trial, metrics)
+        epoch, is_new = metrics["epoch"], metrics["epoch"] not in seen
+        seen.setdefault(epoch, set()).add(metrics.get("epoch_seconds"))
+        if is_new and epoch == 4:
+            for process in psutil.Process().children(recursive=True):
+                if "ImplicitFunc" in " ".join(process.cmdline()):
+                    process.kill()
+        if is_new and epoch == 9:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(5)
+
+    monkeypatch.setattr(Journal, "progressed", disturb)
+    with pytest.raises(KeyboardInterrupt):
+        run_sweep(recipe)
+    parent, children = runs_of("shaken")
+    assert (parent.info.status, children["lamp-sp1.2-sr0"].info.status) == ("KILLED", "KILLED")
+
+    assert run_sweep(recipe).best.state == "finished"
+    parent, children = runs_of("shaken")
+    assert (parent.info.status, len(children)) == ("FINISHED", 2)
+    # An epoch that was computed twice took two different times.
+    assert {epoch for epoch, times in seen.items() if len(times) > 1} <= {4, 9}
+    assert not [key for key in open_store().keys("stages/") if key.endswith("checkpoint")]
+
+
+def test_a_trial_that_diverges_fails_alone_with_its_reason(one_trial):
+    wild = ("sparse.optimizer=sgd", "sparse.learning_rate=1e30", "search.sr=0,0.001", "name=wild")
+    sweep = run_sweep(one_trial(*wild))
+    assert [trial.state for trial in sweep.trials] == ["finished", "failed", "finished"]
+    failed = runs_of("wild")[1]["sparse-sr0.001"]
+    assert failed.info.status == "FAILED"
+    assert "diverged in epoch 1" in failed.data.tags["calfnet.reason"]
+
+
+@pytest.mark.parametrize(
+    ("change", "variables", "message"),
+    [
+        ("search.sp=3,900", {}, "sp 900 cannot be reached"),
+        ("resources.gpus=4", {}, "resources.gpus is 4"),
+        ("name=a", {"MLFLOW_TRACKING_URI": "http://127.0.0.1:9"}, "Cannot use MLflow"),
+        ("name=a", {"CALFNET_STORE": "/dev/null/store"}, "Cannot use the store"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(recipe, monkeypatch, change, variables, message):
+    monkeypatch.setattr(pipeline, "run_trials", None)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(CalfnetError, match=message):
+        run_sweep(recipe(change))
+
+
+def test_a_model_of_other_classes_is_refused(recipe, narrow, tmp_path):
+    save_detector(replace(narrow, classes=tuple("abcdef")), tmp_path / "other.safetensors")
+    with pytest.raises(CalfnetError, match="the model's classes are a, b"):
+        run_sweep(recipe(model=str(tmp_path / "other.safetensors")))
