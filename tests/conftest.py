@@ -26,7 +26,7 @@ def pytest_unconfigure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stack", action="store_true", help="also start all of infra/, for minutes")
+    parser.addoption("--stack", action="store_true", help="also start whole clusters, for minutes")
 
 
 def pytest_runtest_setup(item):

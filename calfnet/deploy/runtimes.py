@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import Predictor, torch_predictor
 from calfnet.models.weights import load_detector
 
-RunOne = Callable[[Tensor], Tensor]
+RunOne = Callable[[np.ndarray], np.ndarray]
 
 
 def runtime_of(path: Path) -> str:
@@ -40,19 +41,20 @@ def open_predictor(path: Path, threads: int | None = None) -> Predictor:
     classes, shape = _described(path)
     try:
         run_one = OPENERS[runtime](path, threads or torch.get_num_threads())
-        output = run_one(torch.zeros(1, 3, *shape))
+        output = run_one(np.zeros((1, 3, *shape), np.float32))
     except CalfnetError:
         raise
     except Exception as error:  # The runtimes' errors share no other base.
         raise CalfnetError(f"{path} cannot run on one float32 image: {error}") from error
     if output.shape[:-1] != (1, 4 + len(classes)):
         raise CalfnetError(f"{path} is no plain detector: export its weights with calfnet.")
-    return Predictor(
-        run=lambda images: torch.cat([run_one(one.contiguous()) for one in images.split(1)]),
-        classes=classes,
-        imgsz=max(shape),
-        shape=shape,
-    )
+
+    def run(images: Tensor) -> Tensor:
+        # In NumPy, as PyTorch's threads spin after a copy, on the cores that the runtime needs.
+        outputs = [run_one(np.ascontiguousarray(image[None])) for image in images.numpy()]
+        return torch.from_numpy(np.concatenate(outputs))
+
+    return Predictor(run=run, classes=classes, imgsz=max(shape), shape=shape)
 
 
 def _described(path: Path) -> tuple[tuple[str, ...], tuple[int, int]]:
@@ -72,7 +74,7 @@ def _open_onnx(path: Path, threads: int) -> RunOne:
     # Idle threads would otherwise spin on the cores that decoding and NMS need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda image: torch.from_numpy(session.run(None, {"images": image.numpy()})[0])
+    return lambda image: session.run(None, {"images": image})[0]
 
 
 def _open_openvino(path: Path, threads: int) -> RunOne:
@@ -84,7 +86,7 @@ def _open_openvino(path: Path, threads: int) -> RunOne:
     }
     graph = next(path.glob("*.xml")) if path.is_dir() else path
     model = optional("openvino").Core().compile_model(graph, "CPU", settings)
-    return lambda image: torch.from_numpy(model(image.numpy())[0])
+    return lambda image: model(image)[0]
 
 
 def _open_engine(path: Path, threads: int) -> RunOne:
@@ -93,7 +95,12 @@ def _open_engine(path: Path, threads: int) -> RunOne:
 
     engine = TensorRTBackend(path, torch.device("cuda:0"))
     dtype = torch.float16 if engine.fp16 else torch.float32
-    return lambda image: engine.forward(image.to("cuda:0", dtype))[0].float().cpu()
+
+    def run_one(image: np.ndarray) -> np.ndarray:
+        (output,) = engine.forward(torch.from_numpy(image).to("cuda:0", dtype))
+        return output.float().cpu().numpy()
+
+    return run_one
 
 
 OPENERS = {"onnx": _open_onnx, "openvino": _open_openvino, "engine": _open_engine}
