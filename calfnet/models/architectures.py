@@ -6,38 +6,72 @@ A blueprint is Ultralytics' model YAML as a dictionary: one row of
 
 import copy
 import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ultralytics.nn.modules import C2f
+from torch import nn
+from ultralytics.nn.modules import C3, C2f
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils import ROOT, YAML
+from ultralytics.utils.torch_utils import initialize_weights
 
 from calfnet.errors import CalfnetError, nearest
 from calfnet.models.blocks import SplitC2f
+from calfnet.models.faster_blocks import c2f_faster_ema
+from calfnet.models.mounting_blocks import FusedMBConv, MBConv, c3_eca, lighten
+from calfnet.models.torchvision_models import TorchvisionNetwork
 
 Blueprint = dict[str, Any]
 
-# Name: the blueprint's file and its scale.
 STOCK = ROOT / "cfg" / "models"
-ARCHITECTURES = {
-    "yolov8n": (STOCK / "v8/yolov8.yaml", "n"),
-    "yolov8n-p2": (STOCK / "v8/yolov8-p2.yaml", "n"),
-    "yolov8s": (STOCK / "v8/yolov8.yaml", "s"),
-    "yolov3": (STOCK / "v3/yolov3.yaml", None),
-    "yolov5n": (STOCK / "v5/yolov5.yaml", "n"),
-    "yolov5s": (STOCK / "v5/yolov5.yaml", "s"),
-    "yolov5m": (STOCK / "v5/yolov5.yaml", "m"),
-    "yolo11n": (STOCK / "11/yolo11.yaml", "n"),
-    "yolo12n": (STOCK / "12/yolo12.yaml", "n"),
-    "yolo26n": (STOCK / "26/yolo26.yaml", "n"),
+OWN = Path(__file__).with_name("blueprints")
+
+
+class Design(NamedTuple):
+    """A blueprint's file, its scale, and blocks to put in the place of others."""
+
+    path: Path
+    scale: str | None = None
+    swaps: Mapping[str, str] = {}
+
+
+DESIGNS = {
+    "yolov8n": Design(STOCK / "v8/yolov8.yaml", "n"),
+    "yolov8n-p2": Design(STOCK / "v8/yolov8-p2.yaml", "n"),
+    "yolov8n-faster-ema": Design(OWN / "yolov8n-faster-ema.yaml"),
+    "yolov8s": Design(STOCK / "v8/yolov8.yaml", "s"),
+    "yolov3": Design(STOCK / "v3/yolov3.yaml"),
+    "yolov5n": Design(STOCK / "v5/yolov5.yaml", "n"),
+    "yolov5s": Design(STOCK / "v5/yolov5.yaml", "s"),
+    "yolov5m": Design(STOCK / "v5/yolov5.yaml", "m"),
+    "yolo11n": Design(STOCK / "11/yolo11.yaml", "n"),
+    "yolo12n": Design(STOCK / "12/yolo12.yaml", "n"),
+    "yolo26n": Design(STOCK / "26/yolo26.yaml", "n"),
+    "mounting-baseline": Design(STOCK / "v5/yolov5.yaml", "s", {"Detect": "LightDetect"}),
+    "mounting-backbone": Design(OWN / "mounting.yaml", swaps={"C3ECAGhost": "NeckC3"}),
+    "mounting-eca": Design(OWN / "mounting.yaml", swaps={"C3ECAGhost": "C3ECA"}),
+    "mounting": Design(OWN / "mounting.yaml"),
+}
+TORCHVISION = ("ssd", "faster-rcnn")
+ARCHITECTURES = (*DESIGNS, *TORCHVISION)
+
+# calfnet's blocks, each made from its input's width and its row's arguments.
+OWN_BLOCKS: dict[str, Callable[..., nn.Module]] = {
+    "FusedMBConv": FusedMBConv,
+    "MBConv": MBConv,
+    "NeckC3": partial(C3, shortcut=False),
+    "C3ECA": partial(c3_eca, ghost=False),
+    "C3ECAGhost": partial(c3_eca, ghost=True),
+    "C2fFasterEMA": c2f_faster_ema,
 }
 
 # Blueprints also come from users' files, and Ultralytics' parser calls whatever a row names and
 # evaluates the "activation" key. Only these blocks and keys reach it.
 BLOCKS = {
     *("Conv", "DWConv", "Bottleneck", "C2f", "C3", "C3k2", "A2C2f", "C2PSA", "SPP", "SPPF"),
-    *("Concat", "Detect", "nn.Upsample"),
+    *("Concat", "Detect", "nn.Upsample", "LightDetect", *OWN_BLOCKS),
 }
 KEYS = {"nc", "backbone", "head", "scale", "scales", "depth_multiple", "width_multiple", "reg_max"}
 
@@ -54,8 +88,13 @@ def blueprint_of(architecture: str) -> Blueprint:
             f"no architecture is named {architecture!r}{nearest(architecture, ARCHITECTURES)}"
             f" The choices are {', '.join(ARCHITECTURES)}."
         )
-    path, scale = ARCHITECTURES[architecture]
-    return {**YAML.load(path), "scale": scale}
+    if architecture in TORCHVISION:
+        return {"torchvision": architecture}
+    path, scale, swaps = DESIGNS[architecture]
+    blueprint = {**YAML.load(path), "scale": scale}
+    for row in blueprint["head"]:
+        row[2] = swaps.get(row[2], row[2])
+    return blueprint
 
 
 def build_network(blueprint: Blueprint, class_count: int) -> DetectionModel:
@@ -63,15 +102,33 @@ def build_network(blueprint: Blueprint, class_count: int) -> DetectionModel:
 
     YOLO26 gets its one-to-many head alone, so every network's output goes through NMS.
     """
+    if "torchvision" in blueprint:
+        return TorchvisionNetwork(blueprint["torchvision"], class_count).eval()
     unknown = {row[2] for row in blueprint["backbone"] + blueprint["head"]} - BLOCKS
     if unknown:
         raise CalfnetError(
             f"the model has blocks that calfnet does not know: {', '.join(sorted(unknown))}."
             " It takes detectors of the YOLOv3u, v5u, v8, 11, 12 and 26 families."
         )
-    kept = {key: copy.deepcopy(value) for key, value in blueprint.items() if key in KEYS}
-    network = DetectionModel({**kept, "nc": class_count}, verbose=False)
-    for index, layer in enumerate(network.model):
-        if isinstance(layer, C2f):
-            network.model[index] = SplitC2f(layer)
+    kept = {key: value for key, value in blueprint.items() if key in KEYS} | {"nc": class_count}
+    stand_ins = {part: [_stand_in(row) for row in kept[part]] for part in ("backbone", "head")}
+    network = DetectionModel(kept | stand_ins, verbose=False)
+    network.yaml = copy.deepcopy(kept)
+    for index, (_, _, name, arguments) in enumerate(kept["backbone"] + kept["head"]):
+        layer = block = network.model[index]
+        if name == "LightDetect":
+            lighten(layer)
+        elif name in OWN_BLOCKS:
+            block = OWN_BLOCKS[name](layer.conv.in_channels, *arguments)
+            block.i, block.f = layer.i, layer.f
+        network.model[index] = SplitC2f(block) if isinstance(block, C2f) else block
+    initialize_weights(network)
     return network.eval()
+
+
+def _stand_in(row: list[Any]) -> list[Any]:
+    """A row that Ultralytics' parser knows, with the same width and stride as calfnet's."""
+    inputs, _, name, arguments = row
+    if name in OWN_BLOCKS:
+        return [inputs, 1, "Conv", [arguments[0], 1, arguments[1] if "MBConv" in name else 1]]
+    return [inputs, 1, "Detect", arguments] if name == "LightDetect" else row

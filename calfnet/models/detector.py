@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.torch_utils import get_flops
 
-from calfnet.errors import check_ranges
+from calfnet.errors import CalfnetError, check_ranges
 from calfnet.models.architectures import blueprint_of, build_network
 
 # The size at which the papers, and Ultralytics, quote FLOPs.
@@ -31,6 +32,15 @@ class Detector:
 
     def __post_init__(self) -> None:
         check_ranges(self, 64, 4096, "imgsz")
+
+    @property
+    def is_yolo(self) -> bool:
+        return isinstance(self.network, DetectionModel)
+
+    def require_yolo(self, verb: str) -> None:
+        """Refuse what SSD and Faster R-CNN cannot do."""
+        if not self.is_yolo:
+            raise CalfnetError(f"{self.architecture} is for comparison only, and cannot be {verb}.")
 
     def copy(self) -> Self:
         return replace(self, network=copy.deepcopy(self.network))
@@ -54,7 +64,9 @@ def fused(network: DetectionModel) -> DetectionModel:
 def size_of(detector: Detector) -> dict[str, float]:
     """`params` and `gflops` of the fused network at 640 x 640, counted as Ultralytics counts."""
     network = fused(detector.network)
-    return {
-        "params": sum(parameter.numel() for parameter in network.parameters()),
-        "gflops": get_flops(network, REFERENCE_SIZE),
-    }
+    params = sum(parameter.numel() for parameter in network.parameters())
+    if detector.is_yolo:
+        return {"params": params, "gflops": get_flops(network, REFERENCE_SIZE)}
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        network(torch.rand(1, 3, REFERENCE_SIZE, REFERENCE_SIZE, generator=torch.Generator()))
+    return {"params": params, "gflops": counter.get_total_flops() / 1e9}

@@ -70,6 +70,9 @@ def in_class_order(detector: Detector, classes: Sequence[str]) -> Detector:
             f"the model's classes are {', '.join(detector.classes)}, but the data's are"
             f" {', '.join(classes)}. To learn these, start dense training from it with --weights."
         )
+    if detector.classes == tuple(classes):
+        return detector
+    detector.require_yolo("given another order of classes")
     order = [detector.classes.index(name) for name in classes]
     detector = replace(detector.copy(), classes=tuple(classes))
     for tower in detector.network.model[-1].cv3:
@@ -84,6 +87,8 @@ def transfer(source: Detector, target: Detector) -> tuple[Detector, float]:
     Layers pair up by what they do rather than by position, so YOLOv8n's neck and head reach
     their counterparts in YOLOv8n-P2. The outputs of classes are paired by name.
     """
+    for detector in (source, target):
+        detector.require_yolo("used with --weights")
     target = target.copy()
     offered = _by_role(source.network)
     copied = 0

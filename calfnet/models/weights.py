@@ -1,5 +1,6 @@
 """The weights file: safetensors, with a description of the network in its metadata."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -38,6 +39,11 @@ def weights_file(detector: Detector) -> bytes:
     tensors = {key: value.contiguous() for key, value in network.state_dict().items()}
     metadata = {"calfnet": json.dumps(description, sort_keys=True)}
     return safetensors.torch.save(tensors, metadata)
+
+
+def weights_digest(detector: Detector) -> str:
+    """The SHA-256 of its weights file."""
+    return hashlib.sha256(weights_file(detector)).hexdigest()
 
 
 def load_detector(path: Path) -> Detector:

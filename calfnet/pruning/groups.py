@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from ultralytics.nn.modules.block import ABlock, PSABlock
 from ultralytics.nn.tasks import DetectionModel
 
+from calfnet.models.faster_blocks import MultiScaleAttention, PartialConv
 from calfnet.models.outputs import RawOutputs
 
-# Attention reshapes its channels into heads of a stored width, so it cannot be cut.
-WHOLE_BLOCKS = (PSABlock, ABlock)
+# These reshape or split their channels by a stored width, so they cannot be cut.
+WHOLE_BLOCKS = (PSABlock, ABlock, PartialConv, MultiScaleAttention)
 TRACE_SIZE = 64
 
 
@@ -46,16 +47,25 @@ def channel_groups(network: DetectionModel) -> list[ChannelGroup]:
     training = network.training
     # The graph is traced through autograd, which an input that asks for a gradient switches on.
     probe = torch.zeros(1, 3, TRACE_SIZE, TRACE_SIZE, device=device, requires_grad=True)
+    # ECA slides along the channels and works at any width, so the trace steps over it.
+    hooks = [
+        block.register_forward_hook(lambda _, inputs, __: inputs[0])
+        for block in network.modules()
+        if type(block).__name__ == "EcaModule"
+    ]
     with torch.enable_grad():
         graph = torch_pruning.DependencyGraph().build_dependency(
             RawOutputs(network), probe, verbose=False
         )
     network.train(training)
+    for hook in hooks:
+        hook.remove()
 
     groups = []
     for coupled in graph.get_all_groups(list(outputs | whole), root_module_types=[nn.Conv2d]):
         if any(item.dep.layer in whole for item in coupled.items):
             continue
+        coupled = _from_narrowest(graph, coupled)
         members = tuple(
             Member(
                 names[item.dep.layer],
@@ -68,6 +78,25 @@ def channel_groups(network: DetectionModel) -> list[ChannelGroup]:
         )
         groups.append(ChannelGroup(len(coupled[0].idxs), members, coupled))
     return groups
+
+
+def _from_narrowest(
+    graph: torch_pruning.DependencyGraph, coupled: torch_pruning.Group
+) -> torch_pruning.Group:
+    """The same group, numbered by its narrowest convolution.
+
+    A Ghost convolution makes two channels of each of its own, which can only go together.
+    """
+    makers = [
+        item.dep.layer
+        for item in coupled.items
+        if item.dep.handler == torch_pruning.prune_conv_out_channels and item.dep.layer.groups == 1
+    ]
+    root = min(makers, key=lambda layer: layer.out_channels)
+    if root.out_channels == len(coupled[0].idxs):
+        return coupled
+    channels = list(range(root.out_channels))
+    return graph.get_pruning_group(root, torch_pruning.prune_conv_out_channels, channels)
 
 
 def whole_blocks(network: DetectionModel) -> list[str]:

@@ -18,7 +18,7 @@ from calfnet.pruning.budget import choose_widths, narrowest
 from calfnet.pruning.calibration import Calibration, calibrate
 from calfnet.pruning.costs import Costs
 from calfnet.pruning.elimination import elimination_order
-from calfnet.pruning.groups import channel_groups
+from calfnet.pruning.groups import ChannelGroup, channel_groups
 from calfnet.pruning.refit import refit
 from calfnet.pruning.settings import Cut, Method
 
@@ -30,11 +30,18 @@ IMPORTANCE = {
 }
 
 
+def _importance(method: Method, group: ChannelGroup) -> Tensor:
+    score = IMPORTANCE[method]()(group.coupled)
+    # Slim has no BatchNorm to read inside an SE block, where the weights' size stands in.
+    return _importance("depgraph", group) if score is None else score
+
+
 class Pruner:
     """Cuts one parent in any number of ways, and computes what they share once."""
 
     def __init__(self, parent: Detector, images: Sequence[Sample] = (), seed: int = 0) -> None:
         """`images` are training images, for the refit and the reconstruction method."""
+        parent.require_yolo("pruned")
         self.parent, self.images, self.seed = parent, images, seed
         self.network = parent.copy().network.to(best_device(), memory_format=torch.channels_last)
         self.groups = channel_groups(self.network)
@@ -66,7 +73,7 @@ class Pruner:
             else:
                 with torch.random.fork_rng(devices=[]):
                     torch.manual_seed(self.seed)
-                    scores = [IMPORTANCE[method]()(group.coupled) for group in self.groups]
+                    scores = [_importance(method, group) for group in self.groups]
             # A group whose weights are all zero scores 0 / 0.
             self._scores[method] = [score.cpu().nan_to_num(0) for score in scores]
         return self._scores[method]

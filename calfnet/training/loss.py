@@ -26,8 +26,9 @@ class DetectionLoss:
         shape: Shape,
         batch: int,
         device: torch.device,
+        smoothing: float = 0,
     ) -> None:
-        self.strides, self.shape = strides, shape
+        self.strides, self.shape, self.smoothing = strides, shape, smoothing
         grids = [torch.empty(1, 1, shape[0] // stride, shape[1] // stride) for stride in strides]
         self.points, self.steps = (
             column.repeat(batch, 1).to(device) for column in make_anchors(grids, strides)
@@ -54,9 +55,12 @@ class DetectionLoss:
             misses = DFLoss(bins)(sides.view(-1, bins), bbox2dist(points, box, bins - 1))
         else:
             misses = ((sides - bbox2dist(points, box)) * steps / self.size).abs().mean(1)
+        # As in YOLOv5: an object's own class aims for 1 - smoothing / 2, the others for the rest.
+        spread = logits[anchor].sum(1) * self.smoothing / 2
+        aimed = logits[anchor, label] * (1 - self.smoothing) + spread
         losses = [
             BOX_GAIN * (weight * (1 - overlap.flatten())).sum(),
-            CLASS_GAIN * (background - (weight * logits[anchor, label]).sum()),
+            CLASS_GAIN * (background - (weight * aimed).sum()),
             DFL_GAIN * (weight * misses.flatten()).sum(),
         ]
         return torch.stack(losses) / weight.sum().clamp(min=1)

@@ -55,6 +55,7 @@ class Training:
     weight_decay: float = 0.0005
     warmup_epochs: float = 3.0
     """A tenth of the run at most."""
+    label_smoothing: float = 0.0
     precision: Precision = "auto"
     augmentation: Augmentation = field(default_factory=Augmentation)
     seed: int = 0
@@ -65,4 +66,4 @@ class Training:
         check_ranges(self, 1, math.inf, "accumulate")
         check_ranges(self, 1e-9, math.inf, "learning_rate")
         check_ranges(self, 0.01, 0.999, "momentum")
-        check_ranges(self, 0, 1, "final_rate")
+        check_ranges(self, 0, 1, "final_rate", "label_smoothing")

@@ -23,9 +23,15 @@ def scales_of(network: nn.Module) -> list[Tensor]:
     return [layer.weight for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)]
 
 
+def scale_sizes(network: nn.Module) -> Tensor:
+    """The absolute value of every scale. SSD has none."""
+    return torch.cat([torch.empty(0), *scales_of(network)]).detach().abs()
+
+
 def near_zero_share(network: nn.Module) -> float:
     """The share of BatchNorm scales below 0.01."""
-    return (torch.cat(scales_of(network)).abs() < NEAR_ZERO).float().mean().item()
+    sizes = scale_sizes(network)
+    return (sizes < NEAR_ZERO).sum().item() / max(len(sizes), 1)
 
 
 def pulls(sparsity_rate: float, rates: Sequence[float], images: int) -> list[float]:

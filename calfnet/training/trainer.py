@@ -1,7 +1,8 @@
 """One epoch of training, and the state that lasts from one to the next."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,9 @@ class Trainer:
         device: torch.device,
         sparsity: Sparsity | None = None,
     ) -> None:
+        if not detector.is_yolo and settings.optimizer == "muon":
+            # Muon's long steps rely on a BatchNorm after each convolution.
+            settings = replace(settings, optimizer="sgd", learning_rate=settings.learning_rate / 5)
         self.detector, self.frames, self.settings, self.device = detector, frames, settings, device
         auto = settings.precision == "auto"
         self.dtype = fastest_dtype(device) if auto else getattr(torch, settings.precision)
@@ -68,23 +72,14 @@ class Trainer:
                 weight.grad = torch.zeros_like(weight)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.average = Average(self.network)
-        strides = [int(stride) for stride in detector.network.stride]
-        self.loss = DetectionLoss(strides, frames.shape, settings.batch, device)
-
         frames.keep_on(device)
-        outputs = RawOutputs(self.network)
-        self.forward: Forward = outputs
-        if device.type == "cuda" and self.batches * settings.epochs >= GRAPH_STEPS:
-            images, _ = next(self._batches(0))
-            self.forward = checked(outputs, cuda_graphed, images, self._autocast)
+        self.losses = self._yolo_losses() if detector.is_yolo else self._torchvision_losses
 
     def run_epoch(self, epoch: int) -> list[float]:
         """Train on every image once, and give the mean box, class and distribution losses."""
         total = torch.zeros(3, device=self.device)
         for index, (images, targets) in enumerate(self._batches(epoch), 1):
-            with self._autocast():
-                sides, logits = self.forward(images)
-            losses = self.loss(sides, logits, targets)
+            losses = self.losses(images, targets)
             self.scaler.scale(losses.sum() * len(images)).backward()
             total += losses.detach()
             if index % self.settings.accumulate == 0 or index == self.batches:
@@ -113,6 +108,27 @@ class Trainer:
             optimiser.load_state_dict(saved)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+    def _yolo_losses(self) -> Callable[[Tensor, np.ndarray], Tensor]:
+        settings, strides = self.settings, self.detector.network.stride.int().tolist()
+        loss = DetectionLoss(
+            strides, self.frames.shape, settings.batch, self.device, settings.label_smoothing
+        )
+        outputs = RawOutputs(self.network)
+        forward: Forward = outputs
+        if self.device.type == "cuda" and self.batches * settings.epochs >= GRAPH_STEPS:
+            forward = checked(outputs, cuda_graphed, next(self._batches(0))[0], self._autocast)
+
+        def losses(images: Tensor, targets: np.ndarray) -> Tensor:
+            with self._autocast():
+                sides, logits = forward(images)
+            return loss(sides, logits, targets)
+
+        return losses
+
+    def _torchvision_losses(self, images: Tensor, targets: np.ndarray) -> Tensor:
+        with self._autocast():
+            return self.network.losses(images, targets)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimiser in self.optimisers for group in optimiser.param_groups]

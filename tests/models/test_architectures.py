@@ -19,6 +19,21 @@ def test_sizes_are_those_of_ultralytics_own_models(name, params, gflops):
     assert (size["params"], round(size["gflops"], 1)) == (params, gflops)
 
 
+@pytest.mark.parametrize(
+    ("name", "classes", "paper", "tolerance"),
+    [
+        ("yolov8n-faster-ema", "abcde", {"params": 2.310e6, "gflops": 6.5}, 0.03),
+        ("mounting-baseline", "a", {"params": 7.0e6}, 0.1),
+        ("mounting-backbone", "a", {"params": 3.0e6}, 0.1),
+        ("mounting-eca", "a", {"params": 3.0e6}, 0.1),
+        ("mounting", "a", {"params": 2.0e6}, 0.1),
+    ],
+)
+def test_the_papers_own_models_have_the_papers_sizes(name, classes, paper, tolerance):
+    size = size_of(new_detector(name, classes))
+    assert {key: size[key] for key in paper} == pytest.approx(paper, rel=tolerance)
+
+
 def test_a_split_c2f_computes_what_c2f_does():
     block = C2f(3, 16, n=2, shortcut=True)
     block.i, block.f, block.cv1.bn.eps = 0, -1, 0.1

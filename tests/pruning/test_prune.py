@@ -20,6 +20,9 @@ from calfnet.training.loop import train
 from calfnet.training.settings import Training
 from tests.networks import IMAGES, enlivened, outputs
 
+# One of each kind of network. The others differ from these in width, depth or a swapped block.
+PLAIN = ("yolov8n-p2", "yolov5n", "mounting")
+
 
 @pytest.fixture(scope="module")
 def pruner(dense, pen):
@@ -46,15 +49,24 @@ def test_a_cut_lands_just_past_sp_with_aligned_widths(pruner, dense, method, sco
     assert outputs(pruned.network).shape == outputs(dense.network).shape
 
 
-def test_cutting_dead_channels_changes_no_output():
-    parent = new_detector("yolo11n", "ab")
+@pytest.mark.parametrize("name", ["yolo11n", "mounting"])
+def test_cutting_dead_channels_changes_no_output(name):
+    parent = new_detector(name, "ab")
+    for kernel in parent.network.parameters():
+        if kernel.ndim == 3:  # ECA's neighbours change with a cut, so it is left only its centre.
+            kernel.data[..., : kernel.shape[2] // 2] = kernel.data[
+                ..., kernel.shape[2] // 2 + 1 :
+            ] = 0
     network = enlivened(parent.network)
     for group in channel_groups(network):
         dead = torch.randperm(group.width)[: group.width // 2]
+        has_norm = any(member.name.endswith(".bn") for member in group.members)
         for member in group.members:
             layer = network.get_submodule(member.name)
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                positions = member.positions[torch.isin(member.channels, dead)]
+            positions = member.positions[torch.isin(member.channels, dead)]
+            if not has_norm:
+                layer.weight.data.transpose(0, int(member.is_input))[positions] = 0
+            elif isinstance(layer, torch.nn.BatchNorm2d):
                 layer.weight.data[positions] = layer.bias.data[positions] = 0
     pruned = Pruner(parent).prune(Cut(sp=2.5, method="slim", round=1, min_width=1, refit=False))
     torch.testing.assert_close(outputs(pruned.network), outputs(network), atol=1e-3, rtol=1e-3)
@@ -94,7 +106,7 @@ def test_the_group_penalty_shrinks_weak_channels_most_and_bears_equal_ones(narro
     assert all(parameter.isfinite().all() for parameter in network.parameters())
 
 
-@pytest.mark.parametrize("name", ["yolov8n-p2", "yolov5n", "yolo11n", "yolo12n", "yolo26n"])
+@pytest.mark.parametrize("name", [*PLAIN, "yolo11n", "yolo12n", "yolo26n", "yolov8n-faster-ema"])
 def test_each_family_trains_prunes_reloads_prunes_again_and_exports(
     name, pen, tmp_path, monkeypatch
 ):
@@ -108,7 +120,7 @@ def test_each_family_trains_prunes_reloads_prunes_again_and_exports(
         assert size_of(parent)["gflops"] / size_of(pruned)["gflops"] == pytest.approx(1.5, rel=0.03)
         save_detector(pruned, tmp_path / "weights")
         detector = load_detector(tmp_path / "weights")
-    assert bool(whole_blocks(detector.network)) == (name not in ("yolov8n-p2", "yolov5n"))
+    assert bool(whole_blocks(detector.network)) == (name not in PLAIN)
     export_onnx(detector, tmp_path / "model.onnx", (64, 96))
     exported = open_predictor(tmp_path / "model.onnx").run(IMAGES)
     torch.testing.assert_close(exported, outputs(pruned.network), atol=0.05, rtol=1e-2)

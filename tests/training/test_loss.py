@@ -45,3 +45,19 @@ def test_value_and_gradient_equal_ultralytics(architecture, count):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
     gradients = (torch.autograd.grad(each.sum(), [sides, logits]) for each in (ours, theirs))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_label_smoothing_is_cross_entropy_against_smoothed_targets():
+    torch.manual_seed(0)
+    sides, logits = torch.randn(12 * 16, 64), torch.zeros(12 * 16, CLASSES, requires_grad=True)
+    targets = np.array([[0, 2, 10, 10, 90, 80]], np.float32)
+
+    def aims(smoothing):
+        loss = DetectionLoss([8], SHAPE, 1, torch.device("cpu"), smoothing)(sides, logits, targets)
+        (gradient,) = torch.autograd.grad(loss[1], logits)
+        return 0.5 - 0.5 * gradient / gradient.max()  # The gradient is sigmoid(0) less the aim.
+
+    plain = aims(0)
+    assert plain[:, 2].max() > 0.1
+    expected = plain[:, 2:3] * torch.tensor([0.1, 0.1, 0.9, 0.1])
+    torch.testing.assert_close(aims(0.2), expected)
