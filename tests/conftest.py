@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 import uuid
 
@@ -46,10 +47,46 @@ def calfnet_home(tmp_path_factory, monkeypatch):
     return home
 
 
+def lacking(what):
+    """Skip a test that needs more than Python, except in CI, which installs it all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
 @pytest.fixture(scope="session")
 def isolated():
     if not IS_ISOLATED:
         pytest.skip("needs Linux, iproute2 and the right to make a network namespace")
+
+
+@pytest.fixture(scope="session")
+def weed():
+    from calfnet.errors import CalfnetError
+    from calfnet.services.seaweed import find_weed
+
+    try:
+        return find_weed()
+    except CalfnetError:
+        lacking("SeaweedFS")
+
+
+@pytest.fixture
+def browse(isolated, tmp_path):
+    """Opens a page in Chromium, and gives the document as the browser built it."""
+    from lxml import html
+
+    chromium = shutil.which("chromium") or lacking("Chromium")
+    quiet = ["background-networking", "component-update", "sync", "quic", "gpu"]
+    options = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
+    options += [f"--user-data-dir={tmp_path / 'browser'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+
+    def browse(page):
+        command = [chromium, *options, "--dump-dom", page.as_uri()]
+        shown = subprocess.run(
+            command, capture_output=True, check=True, timeout=90, encoding="utf-8"
+        )
+        return html.fromstring(shown.stdout)
+
+    return browse
 
 
 def serve(make_launch, home):
@@ -66,7 +103,7 @@ def serve(make_launch, home):
 
 
 @pytest.fixture(scope="session")
-def seaweed_server(tmp_path_factory):
+def seaweed_server(weed, tmp_path_factory):
     from calfnet.services.seaweed import seaweed_launch
 
     yield from serve(seaweed_launch, tmp_path_factory.mktemp("seaweed"))

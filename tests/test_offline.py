@@ -117,7 +117,7 @@ def embedded(shell):
 
 
 @pytest.fixture(scope="module")
-def servers(shell, embedded):
+def servers(weed, shell, embedded):
     return shell.json("up", "--s3")
 
 

@@ -10,14 +10,17 @@ from calfnet.errors import CalfnetError
 # Each command is the function of the same name in a module of this package.
 COMMANDS = {
     "bench": "export",
+    "compare": "evaluation",
     "data": "data",
     "doctor": "services",
     "down": "services",
-    "eval": "models",
+    "eval": "evaluation",
+    "explain": "evaluation",
     "export": "export",
     "info": "models",
     "promote": "registry",
     "prune": "training",
+    "report": "evaluation",
     "rollback": "registry",
     "sweep": "sweep",
     "train": "training",

@@ -1,11 +1,8 @@
-"""`calfnet info` and `eval`."""
-
-from dataclasses import asdict
-from typing import Any
+"""`calfnet info`."""
 
 import click
 
-from calfnet.cli.output import emit, json_option, table
+from calfnet.cli.output import emit, json_option
 
 
 @click.command()
@@ -36,33 +33,3 @@ def info(model: str, classes: int | None, as_json: bool) -> None:
     if not is_architecture(model):
         text += f"\nimgsz {detector.imgsz}; classes: {', '.join(detector.classes)}"
     emit({**size, **facts}, text + "\nTrained on synthetic data." * detector.synthetic, as_json)
-
-
-@click.command("eval")
-@click.argument("model")
-@click.option("--data", required=True, help="A folder, zip, data.yaml, s3:// address or name.")
-@click.option(
-    "--split", type=click.Choice(["train", "val", "test"]), default="val", show_default=True
-)
-@json_option
-def eval(model: str, data: str, split: Any, as_json: bool) -> None:
-    """Accuracy of a model or an export: overall, by class and by slice.
-
-    Example: calfnet eval small.safetensors --data barn/data.yaml --split test
-    """
-    from calfnet.deploy.runtimes import open_predictor
-    from calfnet.evaluation.accuracy import match, score, slices
-    from calfnet.store.datasets import resolve_dataset
-    from calfnet.store.registry import resolve_model
-
-    predictor, dataset = open_predictor(resolve_model(model)), resolve_dataset(data)
-    matches = match(predictor, dataset.split(split), dataset.classes)
-    scores = score(matches, dataset.classes)
-    parts = {name: score(part, dataset.classes) for name, part in slices(matches).items()}
-    named = [("all", scores), *scores.classes.items(), *parts.items()]
-    columns = ("images", "boxes", "precision", "recall", "map50", "map50_95")
-    rows = [[name, *(getattr(row, key, None) for key in columns)] for name, row in named]
-    title = f"{split}{', synthetic' * dataset.synthetic}"
-    text = table([title, "images", "boxes", "P", "R", "mAP50", "mAP50-95"], rows)
-    sliced = {name: asdict(part) for name, part in parts.items()}
-    emit({**asdict(scores), "slices": sliced, "split": split}, text, as_json)

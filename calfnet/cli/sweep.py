@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from calfnet.cli.options import data_option, recipe_option, set_option
 from calfnet.cli.output import emit, json_option, table
 from calfnet.errors import CalfnetError
 
@@ -28,14 +29,14 @@ COLUMNS = {
 
 
 @click.command()
-@click.option("--recipe", metavar="NAME|FILE", help="demo, default, paper or a YAML file.")
-@click.option("--data", help="A folder, a zip, a data.yaml, an s3:// address or an imported name.")
+@recipe_option
+@data_option(required=False)
 @click.option("--name", help="The sweep's name in MLflow.")
 @click.option(
     "--model", help="An architecture, or a trained model to prune with no dense training."
 )
 @click.option("--weights", help="Pretrained weights to start dense training from.")
-@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Change a setting.")
+@set_option
 @click.option("--dry-run", is_flag=True, help="Print the stages and their epochs, and stop.")
 @json_option
 def sweep(
@@ -57,8 +58,6 @@ def sweep(
     if dry_run:
         _show_plan(settings, as_json)
         return
-    if not settings.data:
-        raise CalfnetError(f"the recipe {source} names no data. Give --data.")
 
     from calfnet.store.registry import promote
     from calfnet.sweep.pipeline import run_sweep
@@ -125,6 +124,7 @@ def _summary(result: "Sweep") -> tuple[dict[str, Any], str]:
         table(list(COLUMNS.values()), [[each.get(key) for key in COLUMNS] for each in rows]),
         result.verdict,
         *([f"Weights: {result.weights}"] if result.weights else []),
-        f"Compare the runs: {result.url or 'calfnet ui'}",
+        f"Runs: {result.url or 'calfnet ui'}",
+        f"Report: calfnet report {shlex.quote(result.name)}",
     ]
     return summary, "\n".join(lines)

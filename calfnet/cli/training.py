@@ -1,7 +1,5 @@
 """`calfnet train` and `prune`: one model, on this machine."""
 
-import hashlib
-import tempfile
 import typing
 from dataclasses import asdict
 from pathlib import Path
@@ -9,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from calfnet.cli.options import check_output, data_option, out_option
 from calfnet.cli.output import emit, json_option
-from calfnet.errors import CalfnetError
 from calfnet.pruning.settings import Cut, Method, Scope
 from calfnet.training.settings import FINE_TUNING_RATE, Training
 
@@ -18,17 +16,6 @@ if TYPE_CHECKING:
     from calfnet.data.dataset import Dataset
     from calfnet.models.detector import Detector
 
-data_option = click.option(
-    "--data",
-    required=True,
-    help="A folder, a zip, a data.yaml, an s3:// address or an imported name.",
-)
-out_option = click.option(
-    "--out",
-    type=click.Path(dir_okay=False, path_type=Path),
-    required=True,
-    help="The weights file.",
-)
 batch_option = click.option("--batch", default=Training.batch, show_default=True)
 seed_option = click.option("--seed", default=Training.seed, show_default=True)
 
@@ -40,7 +27,7 @@ seed_option = click.option("--seed", default=Training.seed, show_default=True)
     show_default=True,
     help="An architecture, or a model to train on.",
 )
-@data_option
+@data_option()
 @click.option("--weights", help="Pretrained weights for an architecture, such as yolov8n.pt.")
 @click.option("--epochs", default=Training.epochs, show_default=True)
 @click.option(
@@ -52,7 +39,7 @@ seed_option = click.option("--seed", default=Training.seed, show_default=True)
 @click.option("--lr", type=float, help="Default: 0.05, or 0.01 for trained weights.")
 @batch_option
 @seed_option
-@out_option
+@out_option("The weights file.", required=True)
 @json_option
 def train(
     model: str,
@@ -75,7 +62,7 @@ def train(
 
     usual = Training.learning_rate if is_architecture(model) and not weights else FINE_TUNING_RATE
     settings = Training(learning_rate=usual if lr is None else lr, **options)
-    _check_output(out, model, weights)
+    check_output(out, model, weights)
     dataset = resolve_dataset(data)
     start = starting_model(model, weights, dataset.classes, imgsz, settings.seed)
     _train_and_save(start, dataset, settings, sr, out, as_json)
@@ -83,7 +70,7 @@ def train(
 
 @click.command()
 @click.argument("model")
-@data_option
+@data_option()
 @click.option("--sp", type=float, required=True, help="The model's FLOPs over the pruned one's.")
 @click.option(
     "--method", type=click.Choice(typing.get_args(Method)), default=Cut.method, show_default=True
@@ -97,7 +84,7 @@ def train(
 @click.option("--epochs", default=30, show_default=True, help="Of fine-tuning; 0 for none.")
 @batch_option
 @seed_option
-@out_option
+@out_option("The weights file.", required=True)
 @json_option
 def prune(
     model: str,
@@ -121,7 +108,7 @@ def prune(
 
     cut = Cut(**options | {"min_width": options["min_width"] or options["round"]})
     settings = Training(epochs=epochs, batch=batch, seed=seed, learning_rate=FINE_TUNING_RATE)
-    _check_output(out, model)
+    check_output(out, model)
     dataset = resolve_dataset(data)
     parent = starting_model(model, None, dataset.classes, None, seed)
     if whole := whole_blocks(parent.network):
@@ -134,17 +121,6 @@ def prune(
     _train_and_save(pruned, dataset, settings, 0, out, as_json)
 
 
-def _check_output(out: Path, *inputs: str | None) -> None:
-    """Refuse now what would lose the work, or the user's own model, at the end."""
-    if any(name and Path(name).resolve() == out.resolve() for name in inputs):
-        raise CalfnetError(f"--out {out} would overwrite the model that this starts from.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise CalfnetError(f"--out {out} cannot be written: {error.strerror}.") from error
-
-
 def _train_and_save(
     start: "Detector", dataset: "Dataset", settings: Training, sr: float, out: Path, as_json: bool
 ) -> None:
@@ -152,7 +128,7 @@ def _train_and_save(
     from calfnet.evaluation.accuracy import evaluate
     from calfnet.evaluation.predictor import torch_predictor
     from calfnet.models.detector import size_of
-    from calfnet.models.weights import save_detector, weights_file
+    from calfnet.models.weights import save_detector, weights_digest
     from calfnet.progress import say
     from calfnet.store.objects import FolderStore
     from calfnet.sweep.shelf import Shelf
@@ -161,7 +137,7 @@ def _train_and_save(
     from calfnet.training.progress import epoch_line
     from calfnet.training.sparsity import Sparsity, near_zero_share
 
-    parent = hashlib.sha256(weights_file(start)).hexdigest()
+    parent = weights_digest(start)
     key = Stage(dataset=dataset.version, parent=parent, training=settings, sr=sr).key
     shelf, latest = Shelf(FolderStore(home() / "cache" / "unfinished")), {}
 

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from calfnet.data.dataset import Sample, fingerprint
 from calfnet.data.images import read_image
-from calfnet.data.letterbox import Shape, input_shape, letterbox, placement
+from calfnet.data.letterbox import Placement, Shape, input_shape, letterbox, placement
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
@@ -69,10 +69,12 @@ class Frames:
                 resident[start : start + CHUNK] = self.read(range(len(self))[start : start + CHUNK])
             self._resident = resident
 
+    def placement_of(self, sample: Sample) -> Placement:
+        return placement((sample.height, sample.width), self.shape, self.imgsz)
+
     def _boxes_of(self, sample: Sample) -> np.ndarray:
         boxes = np.array(sample.boxes, np.float32).reshape(-1, 5)
-        place = placement((sample.height, sample.width), self.shape, self.imgsz)
-        boxes[:, 1:] = place.to_frame(boxes[:, 1:])
+        boxes[:, 1:] = self.placement_of(sample).to_frame(boxes[:, 1:])
         return boxes
 
     def _decoded(self) -> Path:

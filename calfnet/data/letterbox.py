@@ -27,7 +27,11 @@ class Placement(NamedTuple):
         return boxes * self._scale() + (self.left, self.top) * 2
 
     def to_image(self, boxes: np.ndarray) -> np.ndarray:
-        return ((boxes - (self.left, self.top) * 2) / self._scale()).clip(0, self.size[::-1] * 2)
+        return self.unscaled(boxes).clip(0, self.size[::-1] * 2)
+
+    def unscaled(self, boxes: np.ndarray) -> np.ndarray:
+        """In the image's pixels, but not clipped to it, as Ultralytics' validator scores them."""
+        return (boxes - (self.left, self.top) * 2) / self._scale()
 
     def _scale(self) -> tuple[float, ...]:
         return (self.width / self.size[1], self.height / self.size[0]) * 2

@@ -90,6 +90,7 @@ def engine_description(engine: Path) -> Path:
 
 
 def _onnx_of(detector: Detector, shape: Shape) -> bytes:
+    detector.require_yolo("exported")
     network = fused(detector.network).float().requires_grad_(False)
     head = network.model[-1]
     head.export, head.format, head.shape = True, "onnx", None

@@ -8,14 +8,14 @@ import numpy as np
 
 from calfnet.data.dataset import Dataset, Sample
 from calfnet.evaluation.accuracy import Matches, score, slices
+from calfnet.evaluation.bootstrap import resamples
 
 # A class or a slice may lose this much mAP50 more than the whole may.
 PART_ALLOWANCE = 0.04
 # Two devices score the same weights this far apart.
 ROUNDING = 0.001
-# Below this many images, or recordings, resampling them says little.
+# Below this many images, resampling them says little.
 FEWEST = 10
-RESAMPLES = 200
 # One-sided 0.5% for each of about ten classes and slices.
 STANDARD_ERRORS = 2.6
 
@@ -96,14 +96,8 @@ def _part(
 
 def _noise(pairs: Pairs, measure: Callable[[Pairs], tuple[float, float]]) -> float:
     """A paired bootstrap of the loss, over recordings if there are enough, else over images."""
-    recordings: dict[str, Pairs] = {}
-    for pair in pairs:
-        recordings.setdefault(pair[0].sample.recording, []).append(pair)
-    units = list(recordings.values()) if len(recordings) >= FEWEST else [[p] for p in pairs]
-    draws = np.random.default_rng(0).integers(len(units), size=(RESAMPLES, len(units)))
-    scores = np.array(
-        [measure([pair for index in draw for pair in units[index]]) for draw in draws]
-    )
+    draws = resamples([baseline for baseline, _ in pairs])
+    scores = np.array([measure([pairs[index] for index in draw]) for draw in draws])
     return STANDARD_ERRORS * float(np.nanstd(scores[:, 0] - scores[:, 1]))
 
 

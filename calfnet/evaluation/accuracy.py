@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from ultralytics.engine.validator import BaseValidator
-from ultralytics.utils.metrics import ap_per_class, box_iou
+from ultralytics.utils.metrics import ap_per_class, box_iou, smooth
 
 from calfnet.data.dataset import Sample
 from calfnet.data.decoded import Frames
@@ -32,6 +32,8 @@ class Matches(NamedTuple):
     confidence: np.ndarray
     predicted: np.ndarray
     actual: np.ndarray
+    boxes: np.ndarray
+    """Of the detections, in the image's pixels."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,8 @@ class Scores:
     map50_95: float
     precision: float
     recall: float
+    threshold: float
+    """The confidence at which that F1 is reached."""
     classes: dict[str, ClassScores]
 
 
@@ -66,39 +70,55 @@ def match(predictor: Predictor, samples: Sequence[Sample], classes: Sequence[str
             f"the data has classes that the model does not know: {', '.join(unknown)}."
             f" The model's are {', '.join(predictor.classes)}."
         )
-    labels = torch.tensor([classes.index(n) if n in classes else -1 for n in predictor.classes])
+    labels = np.array([classes.index(n) if n in classes else -1 for n in predictor.classes])
     frames = Frames(samples, predictor.imgsz, predictor.shape)
-    validator = SimpleNamespace(iouv=IOU_THRESHOLDS)
     matches = []
     for start in progress(range(0, len(frames), BATCH), "scoring"):
         indices = range(len(frames))[start : start + BATCH]
         detections = detect_frames(predictor, frames.read(indices), LOWEST_CONFIDENCE)
-        for index, found in zip(indices, detections, strict=True):
-            truth = torch.from_numpy(frames.boxes[index])
-            predicted = labels[found[:, 5].long()]
-            correct = torch.zeros((len(found), len(IOU_THRESHOLDS)), dtype=torch.bool)
-            if len(truth) and len(found):
-                overlaps = box_iou(truth[:, 1:], found[:, :4])
-                correct = BaseValidator.match_predictions(
-                    validator, predicted, truth[:, 0], overlaps
-                )
-            columns = (correct, found[:, 4], predicted, truth[:, 0])
-            matches.append(Matches(samples[index], *(column.numpy() for column in columns)))
+        for index, rows in zip(indices, detections, strict=True):
+            found = rows.numpy().copy()
+            found[:, :4] = frames.placement_of(samples[index]).unscaled(found[:, :4])
+            found[:, 5] = labels[found[:, 5].astype(int)]
+            matches.append(match_image(samples[index], found))
     return matches
+
+
+def match_image(sample: Sample, found: np.ndarray) -> Matches:
+    """`found` has rows of left, top, right, bottom, confidence and class, best first."""
+    truth = np.array(sample.boxes, np.float32).reshape(-1, 5)
+    predicted, correct = found[:, 5].astype(int), np.zeros((len(found), len(IOU_THRESHOLDS)), bool)
+    if len(truth) and len(found):
+        labels, rows = torch.from_numpy(truth), torch.from_numpy(found)
+        validator, overlaps = (
+            SimpleNamespace(iouv=IOU_THRESHOLDS),
+            box_iou(labels[:, 1:], rows[:, :4]),
+        )
+        correct = BaseValidator.match_predictions(
+            validator, rows[:, 5], labels[:, 0], overlaps
+        ).numpy()
+    return Matches(sample, correct, found[:, 4], predicted, truth[:, 0], found[:, :4])
+
+
+def _integrated(matches: Sequence[Matches]) -> tuple:
+    return ap_per_class(*map(np.concatenate, list(zip(*matches, strict=True))[1:5]))
+
+
+def precision_curves(matches: Sequence[Matches], classes: Sequence[str]) -> dict[str, np.ndarray]:
+    """For each class that has boxes, precision at evenly spaced recalls from 0 to 1."""
+    result = _integrated(matches)
+    return {classes[label]: curve for label, curve in zip(result[6], result[11], strict=False)}
 
 
 def score(matches: Sequence[Matches], classes: Sequence[str]) -> Scores:
     """The scores of a set of images."""
-    correct, confidence, predicted, actual = (
-        np.concatenate(column) for column in list(zip(*matches, strict=True))[1:]
-    )
-    _, _, precision, recall, _, ap, present, *_ = ap_per_class(
-        correct, confidence, predicted, actual
-    )
+    _, _, precision, recall, _, ap, present, _, _, f1, confidences, _ = _integrated(matches)
+    actual = np.concatenate([item.actual for item in matches])
     columns = {"map50": ap[:, 0], "map50_95": ap.mean(1), "precision": precision, "recall": recall}
     return Scores(
         images=len(matches),
         boxes=len(actual),
+        threshold=float(confidences[smooth(f1.sum(0), 0.1).argmax()]),
         **{name: float(column.sum() / max(len(present), 1)) for name, column in columns.items()},
         classes={
             classes[label]: ClassScores(

@@ -82,7 +82,7 @@ def vet(tracker: Tracker, candidate: Candidate, champion: Any | None, force: boo
         parent = candidate.sweep.data.tags["calfnet.dense_run"]
         weights = _run_weights(tracker, parent, candidate.scratch)
         margins = candidate.sweep.data.params  # What the user asked of the sweep holds here too.
-    margin = float(margins.get("max_drop", MAX_DROP))
+    margin = float(margins.get("best.max_drop", MAX_DROP))
     class_margin = float(margins.get("best.max_class_drop", 0))
     baseline = load_detector(weights)
     if baseline.classes != candidate.detector.classes:

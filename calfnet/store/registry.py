@@ -1,6 +1,7 @@
 """Promoting a sweep's best model, rolling back, and finding a registered model's weights."""
 
 import re
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +62,18 @@ def rollback(name: str | None = None) -> Promotion:
                 versions.crown(tracker, name, version, former)
                 return Promotion(name, version)
         raise CalfnetError(f"{name} had no champion before this one.")
+
+
+def fetch_report(sweep: str | None = None) -> bytes:
+    """The HTML report of a sweep, by default of the latest finished."""
+    tracker = connect_tracking()
+    with tracker.explained(), tempfile.TemporaryDirectory() as folder:
+        run = _find_sweep(tracker, sweep).info
+        if run.status != "FINISHED":
+            raise CalfnetError(f"the sweep {run.run_name} is {run.status}, so it has no report.")
+        return Path(
+            tracker.client.download_artifacts(run.run_id, "report.html", folder)
+        ).read_bytes()
 
 
 def resolve_model(address: str) -> Path:

@@ -9,8 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
+from calfnet.evaluation.pages import chart
 from calfnet.progress import say
 from calfnet.store.tracking import EXPERIMENT, Run, Status, Tracker
 from calfnet.sweep.recipe import Candidate
@@ -36,9 +35,7 @@ class Journal:
         tags: Mapping[str, Any],
     ) -> None:
         self.tracker, self.shelf, self.tags = tracker, shelf, tags
-        self.run = tracker.open_run(
-            EXPERIMENT, key, name, params=flat(params), tags={**tags, "calfnet.kind": "sweep"}
-        )
+        self.run = tracker.open_run(EXPERIMENT, key, name, params=flat(params), tags=tags)
         self._state_key = f"sweeps/{key}.json"
         self._state = shelf.read(self._state_key) or {"candidates": [], "stopped": {}}
         self._runs: dict[str, Run] = {}
@@ -114,6 +111,12 @@ class Journal:
         trial.metrics |= metrics
         self.run_of(trial).log_metrics(metrics, trial.stage.training.epochs + 1)
 
+    def attach(self, name: str, text: str) -> None:
+        """Log a text file to the parent run."""
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, name)).write_text(text, "utf-8", newline="")
+            self.run.log_file(path)
+
     def conclude(self, dense: Trial, best: Trial | None, verdict: str) -> None:
         """Record on the parent run what `calfnet promote` reads."""
         self.run.set_tags(
@@ -159,8 +162,7 @@ def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _scales_picture(counts: list[int], folder: Path) -> Path:
-    figure = Figure((6, 3), layout="constrained")
-    axes = figure.add_subplot(xlabel="BatchNorm scale, absolute", ylabel="channels")
+    axes = chart("BatchNorm scale, absolute", "channels")
     axes.stairs(counts, [edge / 100 for edge in range(len(counts) + 1)], fill=True)
-    figure.savefig(path := folder / "batchnorm_scales.png")
+    axes.figure.figure.savefig(path := folder / "batchnorm_scales.png")
     return path

@@ -1,32 +1,22 @@
 """The sweep: dense training, sparsity training, pruning and fine-tuning, and the finalists."""
 
-import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from calfnet.data.dataset import Dataset
-from calfnet.data.pen_dataset import pen_dataset
-from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.models.architectures import is_architecture
-from calfnet.models.detector import Detector
-from calfnet.progress import say
+from calfnet.models.weights import weights_digest
 from calfnet.pruning.prune import Pruner
-from calfnet.services.cluster import connect_ray
-from calfnet.store.datasets import import_dataset, resolve_dataset
-from calfnet.store.objects import open_store
 from calfnet.store.starting import starting_model
-from calfnet.store.tracking import connect_tracking
 from calfnet.sweep.finalists import measure_finalists
-from calfnet.sweep.journal import Journal
 from calfnet.sweep.ranking import best_of, front, verdict
-from calfnet.sweep.recipe import DEMO_DATA, Candidate, Parent, Recipe
-from calfnet.sweep.resources import Cluster, checked_cluster, packed
+from calfnet.sweep.recipe import Candidate, Parent, Recipe
+from calfnet.sweep.report import report_page
+from calfnet.sweep.resources import packed
 from calfnet.sweep.search import Chooser
-from calfnet.sweep.shelf import Shelf
-from calfnet.sweep.stages import STAGE_VERSION, Stage, digest_of
+from calfnet.sweep.stages import Stage
 from calfnet.sweep.trial import Trial
-from calfnet.sweep.tuning import run_trials
+from calfnet.sweep.workshop import Workshop, dataset_of, open_workshop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,108 +36,81 @@ class Sweep:
 
 def run_sweep(recipe: Recipe) -> Sweep:
     """Run a recipe, or go on with it: no stage that the store holds is computed again."""
-    dataset, start = _inputs(recipe)
-    store, tracker = open_store(), connect_tracking()
-    store.check()
-    connect_ray()
-    cluster = checked_cluster(recipe.resources, store, tracker)
-
-    shelf = Shelf(store)
-    training = recipe.dense if is_architecture(recipe.model) else replace(recipe.dense, epochs=0)
-    first = Stage(
-        dataset=import_dataset(store, dataset), parent=shelf.add(start), training=training
+    dataset = dataset_of(recipe)
+    start = starting_model(
+        recipe.model, recipe.weights, dataset.classes, recipe.imgsz, recipe.dense.seed
     )
-    settings = {key: asdict(recipe)[key] for key in ("sparse", "finetune", "search", "best")}
-    task = _task(recipe)
-    key = digest_of([STAGE_VERSION, recipe.name, task, first.key, settings])
-    name = recipe.name or f"{task}{'-synthetic' * dataset.synthetic}-{key[:6]}"
-    origin = {"model": start.architecture, "imgsz": start.imgsz, "dataset": first.dataset}
-    tags = {
-        "calfnet.task": f"calfnet-{task}",
-        "calfnet.dataset": first.dataset,
-        "calfnet.synthetic": dataset.synthetic,
-        "calfnet.classes": ", ".join(f"{i} {label}" for i, label in enumerate(dataset.classes)),
+    Pruner(start).check(recipe.search.cut(recipe.search.candidates()[-1]))
+    if not is_architecture(recipe.model):
+        recipe = replace(recipe, dense=replace(recipe.dense, epochs=0))
+    settings = {
+        key: asdict(recipe)[key] for key in ("dense", "sparse", "finetune", "search", "best")
     }
-    params = {**origin, "dense": asdict(training), **settings, "max_drop": recipe.best.max_drop}
-    journal = Journal(tracker, shelf, key, name, params, tags)
-    url = tracker.run_url(journal.run)
-    say(f"Sweep {name}: objects in {store.uri}, runs in {url or tracker.uri}")
+    origin = {"model": start.architecture, "imgsz": start.imgsz, "start": weights_digest(start)}
+    shop = open_workshop("sweep", recipe, dataset, origin | settings)
 
-    with journal.closing():
-        dense, sparse, pruned = _search(recipe, first, cluster, shelf, journal)
+    with shop.journal.closing():
+        first = Stage(dataset=dataset.version, parent=shop.shelf.add(start), training=recipe.dense)
+        dense = _train_dense(shop, first, recipe)
+        sparse = _train_sparse(shop, dense, recipe)
+        pruned = _prune_and_finetune(shop, dense, sparse, recipe)
+
+        trials = [dense, *sparse.values(), *pruned]
         best = best_of(pruned, dense.metrics, recipe.best)
         statement = verdict(pruned, dense.metrics, recipe.best, dataset.classes)
-        measure_finalists([dense, *front(pruned), *filter(None, [best])], dataset, shelf, journal)
-        journal.conclude(dense, best, statement)
+        finalists = [dense, *front(pruned), *filter(None, [best])]
+        measure_finalists(finalists, dataset, shop.shelf, shop.journal)
+        shop.journal.attach(
+            "report.html", report_page(shop.name, trials, recipe.best, dataset, shop.shelf)
+        )
+        shop.journal.conclude(dense, best, statement)
     return Sweep(
-        name=name,
-        run_id=journal.run.id,
-        url=url,
+        name=shop.name,
+        run_id=shop.journal.run.id,
+        url=shop.url,
         synthetic=dataset.synthetic,
-        trials=[dense, *sparse, *pruned],
+        trials=trials,
         best=best,
-        weights=shelf.path(best.weights) if best else None,
+        weights=shop.shelf.path(best.weights) if best else None,
         verdict=statement,
     )
 
 
-def _search(
-    recipe: Recipe, first: Stage, cluster: Cluster, shelf: Shelf, journal: Journal
-) -> tuple[Trial, list[Trial], list[Trial]]:
-    """The paper's three stages, in order."""
-    search, store = recipe.search, shelf.store
-
-    dense = Trial(name="dense", stage=first)
-    run_trials([dense], 1, cluster, store, journal)
+def _train_dense(shop: Workshop, stage: Stage, recipe: Recipe) -> Trial:
+    dense = Trial(name="dense", stage=stage)
+    shop.run([dense], 1)
     if not dense.output:
         raise CalfnetError(f"dense training failed: {dense.reason}")
-    after = replace(first, parent=dense.weights)
-    cluster = packed(cluster, after, search.cut(search.candidates()[0]), store)
+    cut = recipe.search.cut(recipe.search.candidates()[0])
+    shop.cluster = packed(
+        shop.cluster, dense.next_stage(recipe.finetune, cut=cut), shop.shelf.store
+    )
+    return dense
 
+
+def _train_sparse(shop: Workshop, dense: Trial, recipe: Recipe) -> dict[Parent, Trial]:
     sparse = {
-        parent: Trial(
-            name=parent.name, stage=replace(after, training=recipe.sparse, **parent._asdict())
-        )
-        for parent in search.sparse_parents()
+        parent: Trial(name=parent.name, stage=dense.next_stage(recipe.sparse, **parent._asdict()))
+        for parent in recipe.search.sparse_parents()
     }
-    run_trials(sparse.values(), len(sparse), cluster, store, journal)
+    shop.run(sparse.values(), len(sparse))
+    return sparse
 
-    parents = {Parent(0, False): dense, **sparse}
+
+def _prune_and_finetune(
+    shop: Workshop, dense: Trial, sparse: dict[Parent, Trial], recipe: Recipe
+) -> list[Trial]:
+    search, parents = recipe.search, {Parent(0, False): dense, **sparse}
     candidates = [each for each in search.candidates() if parents[each.parent].output]
     if not candidates:
         raise CalfnetError(f"all sparsity training failed: {next(iter(sparse.values())).reason}")
 
     def trial_of(candidate: Candidate) -> Trial:
-        parent, cut = parents[candidate.parent].weights, search.cut(candidate)
-        stage = replace(first, parent=parent, training=recipe.finetune, cut=cut)
-        return journal.recall(Trial(name=candidate.name, stage=stage, candidate=candidate))
+        stage = parents[candidate.parent].next_stage(recipe.finetune, cut=search.cut(candidate))
+        return shop.journal.recall(Trial(name=candidate.name, stage=stage, candidate=candidate))
 
-    pruned = [trial_of(each) for each in journal.earlier_candidates() if each in candidates]
+    trials = [trial_of(each) for each in shop.journal.earlier_candidates() if each in candidates]
     count = min(search.trials, len(candidates))
     chooser = Chooser(candidates, recipe.best, dense.metrics, recipe.finetune.seed)
-    proposals = chooser.proposals(pruned, count, trial_of)
-    run_trials(proposals, count, cluster, store, journal, search.early_stopping)
-    return dense, list(sparse.values()), pruned
-
-
-def _inputs(recipe: Recipe) -> tuple[Dataset, Detector]:
-    """The data and the model to start from, once it is clear that they can be pruned as asked."""
-    if recipe.data == DEMO_DATA:
-        dataset = pen_dataset(home() / "cache" / "synthetic-pen")
-    else:
-        dataset = resolve_dataset(recipe.data or "")
-    start = starting_model(
-        recipe.model, recipe.weights, dataset.classes, recipe.imgsz, recipe.dense.seed
-    )
-    Pruner(start).check(recipe.search.cut(recipe.search.candidates()[-1]))
-    return dataset, start
-
-
-def _task(recipe: Recipe) -> str:
-    """What follows `calfnet-` in the registered name."""
-    if recipe.task or recipe.data == DEMO_DATA:
-        return recipe.task or "demo"
-    path = Path(recipe.data or "").absolute()
-    name = path.parent.name if path.name in ("data.yaml", "data.yml") else path.resolve().stem
-    name = re.sub(r"[^\w.-]+", "-", name).strip("-")
-    return name if name not in ("", "demo") else f"{name}data"
+    shop.run(chooser.proposals(trials, count, trial_of), count, search.early_stopping)
+    return trials

@@ -101,6 +101,22 @@ class Margins:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The rows of `calfnet compare`."""
+
+    models: tuple[str, ...] = ()
+    methods: tuple[Method, ...] = ()
+    """Each cuts the recipe's model to `sp`, after sparsity training at `sr`."""
+    sp: float = 3.0
+    sr: float = 0.001
+    seeds: int = 3
+
+    def __post_init__(self) -> None:
+        check_ranges(self, 1, math.inf, "sp", "seeds")
+        check_ranges(self, 0, 1, "sr")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Resources:
     """What each trial asks Ray for. They change no result."""
 
@@ -134,6 +150,7 @@ class Recipe:
     finetune: Training
     search: Search
     best: Margins = field(default_factory=Margins)
+    compare: Comparison = field(default_factory=Comparison)
     resources: Resources = field(default_factory=Resources)
     promote: bool = False
 

@@ -15,7 +15,6 @@ from calfnet.pruning.prune import Pruner
 from calfnet.pruning.settings import Cut
 from calfnet.store.datasets import stage_dataset
 from calfnet.store.objects import Store
-from calfnet.store.tracking import Tracker
 from calfnet.sweep.recipe import Resources
 from calfnet.sweep.shelf import Shelf
 from calfnet.sweep.stages import Stage
@@ -66,23 +65,6 @@ class Cluster:
         )
 
 
-def checked_cluster(asked: Resources, store: Store, tracker: Tracker) -> Cluster:
-    """The Ray cluster that this process has joined, if a sweep can run on it."""
-    nodes = ray.nodes()
-    if sum(node["Alive"] for node in nodes) > 1:
-        if not store.shared:
-            raise CalfnetError(
-                f"the Ray cluster has several nodes, which cannot share the folder {store.uri}."
-                " Set CALFNET_STORE to s3://bucket/prefix on each."
-            )
-        if not tracker.shared:
-            raise CalfnetError(
-                f"the Ray cluster has several nodes, and runs would stay in {tracker.uri} on this"
-                " one. Set MLFLOW_TRACKING_URI to a server."
-            )
-    return survey(nodes, asked)
-
-
 def survey(nodes: list[dict[str, Any]], asked: Resources) -> Cluster:
     """Check a request against `ray.nodes()`: Ray would wait for ever for what is not there."""
     alive = [node["Resources"] for node in nodes if node["Alive"]]
@@ -102,12 +84,12 @@ def survey(nodes: list[dict[str, Any]], asked: Resources) -> Cluster:
     return Cluster(nodes=tuple(shares), asked=asked)
 
 
-def packed(cluster: Cluster, stage: Stage, cut: Cut, store: Store) -> Cluster:
+def packed(cluster: Cluster, stage: Stage, store: Store) -> Cluster:
     """The cluster, with as many trials to a GPU as their measured memory allows."""
     if cluster.asked.gpus is not None or not cluster.nodes[0].gpus:
         return cluster
     try:
-        count = ray.get(ray.remote(num_gpus=1)(_trials_that_fit).remote(stage, cut, store))
+        count = ray.get(ray.remote(num_gpus=1)(_trials_that_fit).remote(stage, store))
     except ray.exceptions.RayError as error:
         say(f"A trial's GPU memory could not be measured, so each gets a whole GPU: {error}")
         return cluster
@@ -120,7 +102,7 @@ def trials_a_gpu(peak_bytes: int, total_bytes: int) -> int:
     )
 
 
-def _trials_that_fit(stage: Stage, cut: Cut, store: Store) -> int:
+def _trials_that_fit(stage: Stage, store: Store) -> int:
     """Measure a cut and an epoch of the uncut model, which is more than any one trial holds."""
     device = best_device()
     if device.type != "cuda":
@@ -128,7 +110,7 @@ def _trials_that_fit(stage: Stage, cut: Cut, store: Store) -> int:
     detector = Shelf(store).detector(stage.parent)
     images = stage_dataset(store, stage.dataset).split("train")
     pruner = Pruner(detector, images)
-    pruner.prune(cut)
+    pruner.prune(stage.cut or Cut(sp=1))
     training = replace(stage.training, epochs=max(1, stage.training.epochs))
     Trainer(detector, Frames(images, detector.imgsz), training, device).run_epoch(0)
     return trials_a_gpu(torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[1])

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from calfnet.data.dataset import Dataset
 from calfnet.evaluation.accuracy import match, score, slices
@@ -22,7 +21,7 @@ from calfnet.store.objects import Store, open_store
 from calfnet.sweep.shelf import Output, Shelf
 from calfnet.training.loop import Metrics, train
 from calfnet.training.settings import Training
-from calfnet.training.sparsity import Sparsity, near_zero_share, scale_penalty, scales_of
+from calfnet.training.sparsity import Sparsity, near_zero_share, scale_penalty, scale_sizes
 
 # Raise this when a change to the code changes what a stage gives for the same settings.
 STAGE_VERSION = 1
@@ -37,7 +36,7 @@ class Stage:
     parent: str
     """The digest of a weights file in the store."""
     training: Training
-    sr: float = 0
+    sr: float = 0.0
     grouped: bool = False
     cut: Cut | None = None
 
@@ -97,7 +96,8 @@ def scores_of(detector: Detector, dataset: Dataset, split: Any) -> Metrics:
     """
     matches = match(torch_predictor(detector), dataset.split(split), dataset.classes)
     scores = score(matches, dataset.classes)
-    flat = {name: getattr(scores, name) for name in ("map50", "map50_95", "precision", "recall")}
+    names = ("map50", "map50_95", "precision", "recall", "threshold")
+    flat = {name: getattr(scores, name) for name in names}
     for name, each in scores.classes.items():
         flat[f"map50/class/{dataset.classes.index(name)}"] = each.map50
     for name, part in slices(matches).items():
@@ -108,8 +108,8 @@ def scores_of(detector: Detector, dataset: Dataset, split: Any) -> Metrics:
 
 def _histogram(detector: Detector) -> list[int]:
     """How many BatchNorm scales fall in each hundredth from 0 up; the last bin holds the rest."""
-    sizes = torch.cat(scales_of(detector.network)).detach().abs().numpy()
-    return np.bincount((sizes * 100).clip(0, 299).astype(int)).tolist()
+    sizes = scale_sizes(detector.network).numpy()
+    return np.bincount((sizes * 100).clip(0, 299).astype(int), minlength=1).tolist()
 
 
 # A worker runs one trial after another, and these carry over between them.

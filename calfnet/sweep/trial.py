@@ -1,12 +1,13 @@
 """A stage's place in one sweep."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from calfnet.sweep.recipe import Candidate
 from calfnet.sweep.shelf import Output
 from calfnet.sweep.stages import Stage
 from calfnet.training.loop import Metrics
+from calfnet.training.settings import Training
 
 State = Literal["waiting", "finished", "stopped", "failed"]
 
@@ -33,6 +34,10 @@ class Trial:
     def finish(self, output: Output) -> None:
         self.state, self.output, self.reason = "finished", output, ""
         self.metrics = dict(output.metrics)
+
+    def next_stage(self, training: Training, **changes: Any) -> Stage:
+        """A stage that starts from this trial's weights."""
+        return Stage(dataset=self.stage.dataset, parent=self.weights, training=training, **changes)
 
     @property
     def weights(self) -> str:

@@ -19,6 +19,7 @@ def scene(sample, lightings, labels):
                 np.array([0.1 if index in missed else 0.9]),
                 np.array([label]),
                 np.array([label]),
+                np.zeros((1, 4)),
             )
             for index, (lighting, label) in enumerate(zip(lightings, labels, strict=True))
         ]

@@ -46,7 +46,9 @@ def sweep(mlflow_database, square_detector, squares, tmp_path):
     def record(name, best=square_detector, dataset=squares, task=TASK, max_drop=0.01):
         tracker = connect_tracking()
         tags = {"kind": "sweep", "task": task, "dataset": import_dataset(open_store(), dataset)}
-        parent = tracker.open_run("calfnet", uuid.uuid4().hex, name, params={"max_drop": max_drop})
+        parent = tracker.open_run(
+            "calfnet", uuid.uuid4().hex, name, params={"best.max_drop": max_drop}
+        )
         path = tmp_path / parent.id / "weights.safetensors"
         for role, detector in {"dense_run": square_detector, "best_run": best}.items():
             if detector:

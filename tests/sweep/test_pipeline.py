@@ -8,17 +8,21 @@ from dataclasses import replace
 import psutil
 import pytest
 import ray
+from click.testing import CliRunner
 
+from calfnet.cli import main
 from calfnet.errors import CalfnetError
 from calfnet.models.detector import size_of
 from calfnet.models.weights import load_detector, save_detector
 from calfnet.services.cluster import start_local_ray
 from calfnet.store.objects import open_store
 from calfnet.store.tracking import connect_tracking
-from calfnet.sweep import pipeline
+from calfnet.sweep import workshop
+from calfnet.sweep.comparison import run_comparison
 from calfnet.sweep.journal import Journal
 from calfnet.sweep.loading import load_recipe
 from calfnet.sweep.pipeline import run_sweep
+from calfnet.sweep.workshop import dataset_of
 
 SHORT = [
     *("imgsz=64", "dense.epochs=2", "sparse.epochs=1", "finetune.epochs=2"),
@@ -178,7 +182,7 @@ def test_a_trial_that_diverges_fails_alone_with_its_reason(one_trial):
     ],
 )
 def test_bad_input_is_refused_before_any_training(recipe, monkeypatch, change, variables, message):
-    monkeypatch.setattr(pipeline, "run_trials", None)
+    monkeypatch.setattr(workshop, "run_trials", None)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(CalfnetError, match=message):
@@ -189,3 +193,36 @@ def test_a_model_of_other_classes_is_refused(recipe, narrow, tmp_path):
     save_detector(replace(narrow, classes=tuple("abcdef")), tmp_path / "other.safetensors")
     with pytest.raises(CalfnetError, match="the model's classes are a, b"):
         run_sweep(recipe(model=str(tmp_path / "other.safetensors")))
+
+
+def test_the_report_opens_with_the_model_to_ship(swept, browse, tmp_path):
+    sweep, page = swept[0], tmp_path / "report.html"
+    assert CliRunner().invoke(main, ["report", sweep.name, "--out", str(page)]).exit_code == 0
+    document = browse(page)
+    assert document.findtext(".//h1") == "Sweep it's a test"
+    assert (
+        document.get_element_by_id("verdict")
+        .text_content()
+        .strip()
+        .startswith(f"Ship {sweep.best.name}")
+    )
+    rows = document.get_element_by_id("trials").findall(".//tr")[1:]
+    assert [row[0].text for row in rows] == [trial.name for trial in sweep.trials]
+    assert "standing" in document.get_element_by_id("parts").text_content()
+    addresses = document.xpath("//@src | //@href")
+    assert len(addresses) == 3 + 6
+    assert all(address.startswith("data:image/") for address in addresses)
+
+
+def test_a_comparison_trains_each_seed_of_each_method_and_logs_its_table(one_trial):
+    plan = ("compare.methods=random,depgraph", "compare.sp=1.2", "compare.seeds=2", "name=methods")
+    recipe = one_trial(*plan, "finetune.epochs=1")
+    parent, random, depgraph = run_comparison(recipe, dataset_of(recipe), "test")
+    assert [len(row.runs) for row in (parent, random, depgraph)] == [2, 2, 2]
+    assert parent.means()["gflops"] / random.means()["gflops"] == pytest.approx(1.2, rel=0.05)
+    assert random.runs[0]["params"] != random.runs[1]["params"]
+    run, children = runs_of("methods")
+    assert len(children) == 2 + 4 + 4
+    assert children["sparse-sr0.001-grouped-seed1"].info.status == "FINISHED"
+    files = connect_tracking().client.list_artifacts(run.info.run_id)
+    assert {file.path for file in files} == {"comparison.md", "comparison.csv"}

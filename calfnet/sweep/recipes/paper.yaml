@@ -15,3 +15,8 @@ search:
   min_width: 1
   refit: false
   early_stopping: false
+compare:
+  models: [ssd, yolov5n, yolov8n, yolo11n, yolo12n, yolov8n-faster-ema, yolov8n-p2]
+  methods: [lamp, slim, random, depgraph]
+  sp: 3.0
+  sr: 0.01

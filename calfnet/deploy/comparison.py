@@ -1,0 +1,117 @@
+"""The papers' columns for any model, and tables of them."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from calfnet.data.dataset import Dataset, Sample
+from calfnet.data.letterbox import input_shape
+from calfnet.deploy.latency import time_predictor
+from calfnet.deploy.runtimes import open_predictor, runtime_of
+from calfnet.evaluation.accuracy import Matches, match, score
+from calfnet.evaluation.outside import match_results
+from calfnet.evaluation.predictor import Predictor, torch_predictor
+from calfnet.models.detector import Detector, size_of
+from calfnet.models.weights import load_detector
+
+TIMED_SECONDS = 0.5
+# Key: heading, and decimals.
+COLUMNS = {
+    "params": ("parameters", 0),
+    "gflops": ("GFLOPs", 1),
+    "mb": ("MB", 1),
+    "precision": ("P", 3),
+    "recall": ("R", 3),
+    "f1": ("F1", 3),
+    "map50": ("mAP50", 3),
+    "map50_95": ("mAP50-95", 3),
+    "ms": ("ms", 1),
+    "fps": ("frames/s", 0),
+}
+WITH_SPREAD = ("map50", "map50_95")
+
+Measured = dict[str, float]
+
+
+class Row(NamedTuple):
+    """One model or method, with a measurement for each seed that finished."""
+
+    name: str
+    runs: list[Measured]
+    failure: str = ""
+
+    def means(self) -> Measured:
+        """Each column's mean, and under `_sd` its standard deviation if there are several runs."""
+        columns = {key: [run[key] for run in self.runs] for key in next(iter(self.runs), ())}
+        spread = WITH_SPREAD if len(self.runs) > 1 else ()
+        means = {key: statistics.fmean(values) for key, values in columns.items()}
+        return means | {f"{key}_sd": statistics.stdev(columns[key]) for key in spread}
+
+
+def measure(detector: Detector, dataset: Dataset, samples: Sequence[Sample]) -> Measured:
+    """All columns. MB is at two bytes a parameter, as the papers' files are."""
+    size = size_of(detector)
+    return {
+        **size,
+        "mb": size["params"] * 2 / 2**20,
+        **_run(torch_predictor(detector), dataset, samples),
+    }
+
+
+def measure_file(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> Measured:
+    """The columns that weights, an export or a COCO results file allow."""
+    if path.suffix.lower() == ".json":
+        return _accuracy(match_results(path, dataset, samples), dataset)
+    if runtime_of(path) == "torch":
+        return measure(load_detector(path), dataset, samples)
+    return _run(open_predictor(path), dataset, samples)
+
+
+def _run(predictor: Predictor, dataset: Dataset, samples: Sequence[Sample]) -> Measured:
+    accuracy = _accuracy(match(predictor, samples, dataset.classes), dataset)
+    shape = input_shape(((sample.height, sample.width) for sample in samples), predictor.imgsz)
+    ms = time_predictor(predictor, shape, TIMED_SECONDS).median_ms
+    return {**accuracy, "ms": ms, "fps": 1000 / ms}
+
+
+def _accuracy(matches: Sequence[Matches], dataset: Dataset) -> Measured:
+    scores = score(matches, dataset.classes)
+    measured = {key: getattr(scores, key) for key in ("precision", "recall", *WITH_SPREAD)}
+    return {**measured, "f1": statistics.harmonic_mean([scores.precision, scores.recall])}
+
+
+def as_markdown(rows: Sequence[Row], split: str, synthetic: bool) -> str:
+    def cell(means: Measured, key: str, decimals: int) -> str:
+        parts = [means[name] for name in (key, f"{key}_sd") if name in means]
+        return " ± ".join(f"{part:,.{decimals}f}" for part in parts) or "-"
+
+    def plain(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", " ".join(text.split()))
+
+    lines = [["model", "seeds", *(heading for heading, _ in COLUMNS.values())]]
+    lines.append(["---", *["---:"] * (len(COLUMNS) + 1)])
+    for row in rows:
+        cells = (cell(row.means(), key, decimals) for key, (_, decimals) in COLUMNS.items())
+        lines.append([plain(row.name), str(len(row.runs)), *cells])
+    notes = [f"On the {split} split{' of synthetic data' * synthetic}; ± is a standard deviation."]
+    notes += [
+        f"A run of {plain(row.name)} failed: {plain(row.failure)}" for row in rows if row.failure
+    ]
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes, ""])
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, ["model", "seeds", *COLUMNS, *(f"{key}_sd" for key in WITH_SPREAD)]
+    )
+    writer.writeheader()
+    for row in rows:
+        # A spreadsheet would take such a name for a formula.
+        name = f"'{row.name}" if row.name.lstrip().startswith(tuple("=+-@")) else row.name
+        writer.writerow({"model": name, "seeds": len(row.runs), **row.means()})
+    return text.getvalue()
