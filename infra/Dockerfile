@@ -10,12 +10,12 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/calfnet
-COPY pyproject.toml README.md LICENSE ./
+COPY constraints.txt pyproject.toml README.md LICENSE ./
 COPY calfnet calfnet
 COPY jobs jobs
 COPY infra/create_bucket.py infra/
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir ".[server]" \
+RUN pip install --no-cache-dir --constraint constraints.txt ".[server]" \
     && rm -r build calfnet calfnet.egg-info \
     && useradd --create-home --uid 1000 calfnet \
     && install -d -o calfnet /data

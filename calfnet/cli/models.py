@@ -14,22 +14,18 @@ def info(model: str, classes: int | None, as_json: bool) -> None:
 
     Example: calfnet info yolov8n-p2 --classes 5
     """
+    from calfnet.deploy.runtimes import facts_in
     from calfnet.models.architectures import is_architecture
-    from calfnet.models.detector import new_detector, size_of
-    from calfnet.models.weights import load_detector
+    from calfnet.models.detector import facts_of, new_detector
     from calfnet.store.registry import resolve_model
 
     if is_architecture(model):
-        detector = new_detector(model, [str(index) for index in range(classes or 80)])
+        facts = facts_of(new_detector(model, [str(index) for index in range(classes or 80)]))
     elif classes:
         raise click.UsageError("--classes goes with an architecture's name; a model has its own.")
     else:
-        detector = load_detector(resolve_model(model))
-    size = size_of(detector)
-    facts = {
-        key: getattr(detector, key) for key in ("architecture", "classes", "imgsz", "synthetic")
-    }
-    text = f"{detector.architecture}: {size['params']:,} parameters, {size['gflops']:.1f} GFLOPs"
+        facts = facts_in(resolve_model(model))
+    text = "{architecture}: {params:,} parameters, {gflops:.1f} GFLOPs".format_map(facts)
     if not is_architecture(model):
-        text += f"\nimgsz {detector.imgsz}; classes: {', '.join(detector.classes)}"
-    emit({**size, **facts}, text + "\nTrained on synthetic data." * detector.synthetic, as_json)
+        text += f"\nimgsz {facts['imgsz']}; classes: {', '.join(facts['classes'])}"
+    emit(facts, text + "\nTrained on synthetic data." * facts["synthetic"], as_json)

@@ -112,7 +112,7 @@ def prune(
     dataset = resolve_dataset(data)
     parent = starting_model(model, None, dataset.classes, None, seed)
     if whole := whole_blocks(parent.network):
-        say(f"These attention blocks stay whole: {', '.join(whole)}.")
+        say(f"These blocks cannot be cut, and stay whole: {', '.join(whole)}.")
     pruner = Pruner(parent, dataset.split("train"), seed)
     pruner.check(cut)
     say(f"Cutting to sp {cut.sp:g} with {cut.method}" + ", and refitting" * cut.refit)

@@ -5,6 +5,7 @@ Each takes one image of a fixed shape, and gives what `Predictor.run` gives.
 
 import importlib
 import io
+import json
 import logging
 import tempfile
 import warnings
@@ -23,7 +24,7 @@ from calfnet.data.letterbox import STRIDE, Shape
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import as_input
 from calfnet.files import replacing
-from calfnet.models.detector import Detector, fused
+from calfnet.models.detector import Detector, facts_of, fused
 
 FORMAT_VERSION = 1
 OPSET = 17  # the newest that TensorRT 8.5, on older Jetsons, reads
@@ -119,6 +120,7 @@ def _description(detector: Detector, shape: Shape) -> dict[str, Any]:
     return {
         "description": f"calfnet {detector.architecture}{origin}",
         "calfnet_format": FORMAT_VERSION,
+        "calfnet_source": json.dumps(facts_of(detector)),
         "task": "detect",
         "stride": STRIDE,
         "batch": 1,

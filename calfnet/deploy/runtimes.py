@@ -1,8 +1,10 @@
 """Opening a weights file or an export as a `Predictor`."""
 
 import ast
+import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -14,6 +16,7 @@ from ultralytics.utils import YAML
 from calfnet.deploy.formats import engine_description, optional
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import Predictor, torch_predictor
+from calfnet.models.detector import facts_of
 from calfnet.models.weights import load_detector
 
 RunOne = Callable[[np.ndarray], np.ndarray]
@@ -57,9 +60,22 @@ def open_predictor(path: Path, threads: int | None = None) -> Predictor:
     return Predictor(run=run, classes=classes, imgsz=max(shape), shape=shape)
 
 
-def _described(path: Path) -> tuple[tuple[str, ...], tuple[int, int]]:
+def facts_in(path: Path) -> dict[str, Any]:
+    """The size, classes and origin of a weights file, or of the one that an export came from."""
+    if runtime_of(path) == "torch" or not path.exists():
+        return facts_of(load_detector(path))
+    if source := _metadata(path).get("calfnet_source"):
+        return json.loads(source)
+    raise CalfnetError(f"{path} does not state its size. Give the weights that it came from.")
+
+
+def _metadata(path: Path) -> dict[str, Any]:
     beside = engine_description(path)
-    metadata = YAML.load(beside) if beside.is_file() else BaseBackend.read_metadata(path)
+    return YAML.load(beside) if beside.is_file() else BaseBackend.read_metadata(path)
+
+
+def _described(path: Path) -> tuple[tuple[str, ...], tuple[int, int]]:
+    metadata = _metadata(path)
     if not {"names", "imgsz"} <= metadata.keys():
         raise CalfnetError(
             f"{path} is no whole export: it names no classes. Make one with `calfnet export`."

@@ -40,7 +40,7 @@ def match_results(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> li
             )
         left, top, width, height = entry["bbox"]
         row = (left, top, left + width, top + height, entry["score"], labels[entry["category_id"]])
-        found.get(*names, []).append(row)
+        found.get(min(names), []).append(row)
     if entries and not any(found.values()):
         raise CalfnetError(f"{path} has no detection on the {samples[0].split} split. See --split.")
     ranked = (sorted(rows, key=lambda row: -row[4])[:MAX_DETECTIONS] for rows in found.values())

@@ -110,7 +110,8 @@ def build_network(blueprint: Blueprint, class_count: int) -> DetectionModel:
             f"the model has blocks that calfnet does not know: {', '.join(sorted(unknown))}."
             " It takes detectors of the YOLOv3u, v5u, v8, 11, 12 and 26 families."
         )
-    kept = {key: value for key, value in blueprint.items() if key in KEYS} | {"nc": class_count}
+    kept = {key: value for key, value in blueprint.items() if key in KEYS}
+    kept["nc"] = class_count
     stand_ins = {part: [_stand_in(row) for row in kept[part]] for part in ("backbone", "head")}
     network = DetectionModel(kept | stand_ins, verbose=False)
     network.yaml = copy.deepcopy(kept)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -59,6 +59,12 @@ def new_detector(
 def fused(network: DetectionModel) -> DetectionModel:
     """A copy for inference, with BatchNorm folded into the convolutions."""
     return copy.deepcopy(network).eval().fuse(verbose=False)
+
+
+def facts_of(detector: Detector) -> dict[str, Any]:
+    """What `calfnet info` tells, and exports carry."""
+    fields = ("architecture", "classes", "imgsz", "synthetic")
+    return {**size_of(detector), **{name: getattr(detector, name) for name in fields}}
 
 
 def size_of(detector: Detector) -> dict[str, float]:

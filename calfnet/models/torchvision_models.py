@@ -53,8 +53,10 @@ class TorchvisionNetwork(nn.Module):
             rows = torch.from_numpy(targets[targets[:, 0] == index]).to(images.device)
             truths.append({"boxes": rows[:, 2:], "labels": rows[:, 1].long() + 1})
         losses = self.model(list(images), truths)
-        boxes = sum(value for name, value in losses.items() if "box" in name)
-        return torch.stack([boxes, sum(losses.values()) - boxes, images.new_zeros(())])
+        result = images.new_zeros(3)
+        for name, value in losses.items():
+            result[0 if "box" in name else 1] += value
+        return result
 
     def _keep_size(self, shape: Shape | torch.Size) -> None:
         """Faster R-CNN would scale images up to 800 pixels. SSD always takes 300 x 300."""

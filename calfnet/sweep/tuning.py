@@ -1,7 +1,9 @@
 """Running trials on Ray Tune. Workers compute and report; the driver alone keeps the records."""
 
+import contextlib
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -73,7 +75,8 @@ def _tune(
     def work(config: dict[str, Any]) -> None:
         _work(config["stage"](), store, share.cpus, seconds)
 
-    with tempfile.TemporaryDirectory() as folder:
+    # Ray prints its notices on standard output, which belongs to the command's result.
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         tune.Tuner(
             tune.with_resources(work, {"cpu": share.cpus, "gpu": share.gpus}),
             tune_config=tune.TuneConfig(

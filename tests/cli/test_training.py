@@ -38,6 +38,8 @@ def test_a_pruned_model_is_scored_and_trains_on_in_a_fresh_process(
     scores = run("eval", small, *data)
     assert scores["map50"] == pytest.approx(pruned["map50"])
     assert scores["slices"]
+    exported = run("export", small, "--format", "onnx", "--out", tmp_path / "small.onnx")["path"]
+    assert run("info", exported) == run("info", small)
     command = [
         "train",
         "--model",

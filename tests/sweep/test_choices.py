@@ -73,7 +73,9 @@ def test_the_search_homes_in_on_the_largest_sp_that_holds_and_repeats_nothing():
     candidates = [Candidate(sp, sr, "lamp") for sp in range(2, 32) for sr in (0, 0.001, 0.01)]
 
     def outcome(candidate):
-        loss = 0.01 * max(0, candidate.sp - 11) + 0.1 * (candidate.sr == 0.01)
+        if candidate.sr == 0.01:
+            return Trial(name="", stage=stage(candidate.sp), candidate=candidate, state="stopped")
+        loss = 0.01 * max(0, candidate.sp - 11)
         return finished(candidate.sp, {"val_map50": 0.895 - loss}, candidate)
 
     found = []
