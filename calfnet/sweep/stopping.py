@@ -23,10 +23,12 @@ class AshaByCost(FIFOScheduler):
         self._band(trial).on_trial_add(tune_controller, trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        metrics, epochs = result.get("calfnet", {}), trial.config["stage"]().training.epochs
-        if "val_map50" not in metrics or not 0 < metrics["epoch"] <= 0.75 * epochs:
+        # Tune flattens a result before a scheduler sees it.
+        epoch, score = result.get("calfnet/epoch", 0), result.get("calfnet/val_map50")
+        epochs = trial.config["stage"]().training.epochs
+        if score is None or not 0 < epoch <= 0.75 * epochs:
             return self.CONTINUE
-        standing = {"done_share": metrics["epoch"] / epochs, "score": metrics["val_map50"]}
+        standing = {"done_share": epoch / epochs, "score": score}
         return self._band(trial).on_trial_result(tune_controller, trial, standing)
 
     def _band(self, trial: Any) -> ASHAScheduler:

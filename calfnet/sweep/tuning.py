@@ -99,6 +99,7 @@ def _tune(
 
 def _work(stage: Stage, store: Store, threads: int, checkpoint_seconds: float) -> None:
     torch.set_num_threads(threads)
+    tune.report({"started": True})  # Tune prints a notice for a trial that ends with no result.
     if Shelf(store).output(stage.key):
         return
     try:

@@ -92,7 +92,7 @@ def test_a_weak_trial_is_stopped_only_beside_one_of_like_cost():
     def decision(sp, map50, epoch=2):
         trial = SimpleNamespace(trial_id=f"{sp}-{map50}", config={"stage": lambda: stage(sp)})
         scheduler.on_trial_add(None, trial)
-        result = {"calfnet": {"epoch": epoch, "val_map50": map50}}
+        result = {"calfnet/epoch": epoch, "calfnet/val_map50": map50}
         return scheduler.on_trial_result(None, trial, result)
 
     assert decision(3, 0.9) == "CONTINUE"

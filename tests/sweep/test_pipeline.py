@@ -165,9 +165,9 @@ def test_a_lost_worker_and_then_an_interrupt_lose_no_finished_epoch(one_trial, m
 
 def test_a_hopeless_trial_is_stopped_early_and_stays_stopped(recipe, dense_file, monkeypatch):
     # At sr 1 the penalty empties the network. A whole GPU each makes the trials take turns.
-    search = ("search.sp=8", "search.sr=0,1", "search.method=reconstruction", "resources.gpus=1")
+    search = ("search.sp=8", "search.sr=0,1", "search.method=lamp", "resources.gpus=1")
     lengths = ("imgsz=96", "finetune.epochs=14", "finetune.learning_rate=1e-6", "name=hopeless")
-    hopeless = recipe(*search, *lengths, model=str(dense_file))
+    hopeless = recipe(*search, *lengths, "resources.cpus=1", model=str(dense_file))
     *_, kept, stopped = run_sweep(hopeless).trials
     assert (kept.state, stopped.state, stopped.metrics["epoch"]) == ("finished", "stopped", 7)
     assert runs_of("hopeless")[1][stopped.name].info.status == "KILLED"

@@ -19,4 +19,4 @@ compare:
   models: [ssd, yolov5n, yolov8n, yolo11n, yolo12n, yolov8n-faster-ema, yolov8n-p2]
   methods: [lamp, slim, random, depgraph]
   sp: 3.0
-  sr: 0.01
+  sr: 0.0005 # as in its Table 5; its text says 0.01
