@@ -35,6 +35,7 @@ from calfnet.training.trainer import Trainer
 
 def epoch_seconds(side: str, weights: Path, dataset: Dataset, epochs: int) -> list[float]:
     """One turn of one side."""
+    say(f"{side} has {torch.get_num_threads()} threads")
     detector = load_detector(weights)
     if side.startswith("ultralytics"):
         with tempfile.TemporaryDirectory() as folder:

@@ -34,5 +34,10 @@ def distances(sides: Tensor) -> Tensor:
     bins = sides.shape[1] // 4
     if bins == 1:
         return sides.float()
-    shares = sides.view(-1, 4, bins).softmax(2)
-    return (shares @ torch.arange(bins, dtype=sides.dtype, device=sides.device)).float()
+    values = torch.arange(bins, dtype=sides.dtype, device=sides.device)
+    if sides.is_cuda or sides.dtype != torch.bfloat16:
+        return (sides.view(-1, 4, bins).softmax(2) @ values).float()
+    # The CPU's bfloat16 softmax is slow on short rows. One product gives both of its sums.
+    weights = torch.stack([values, torch.ones_like(values)], 1)
+    sums = (sides.clamp(-60, 60).exp_() @ torch.block_diag(*[weights] * 4)).float()
+    return sums[:, ::2] / sums[:, 1::2]

@@ -20,6 +20,7 @@ from calfnet.training.narrow_norm import widen_norms
 from calfnet.training.optimiser import Average, optimisers_for, schedule
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, pulls, scale_step
+from calfnet.training.upsampling import defer_upsampling
 
 # Ultralytics' limit on the gradient's norm is 10 for the sum over 64 images.
 CLIP_PER_IMAGE = 10 / 64
@@ -114,6 +115,7 @@ class Trainer:
         loss = DetectionLoss(
             strides, self.frames.shape, settings.batch, self.device, settings.label_smoothing
         )
+        defer_upsampling(self.network)
         outputs = RawOutputs(self.network)
         forward: Forward = outputs
         if self.device.type == "cuda" and self.batches * settings.epochs >= GRAPH_STEPS:

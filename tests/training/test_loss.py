@@ -6,6 +6,7 @@ from ultralytics.utils.loss import v8DetectionLoss
 from ultralytics.utils.ops import xyxy2xywh
 
 from calfnet.models.detector import new_detector
+from calfnet.models.outputs import distances
 from calfnet.training.loss import DetectionLoss
 
 SHAPE, BATCH, CLASSES = (96, 128), 3, 4
@@ -61,3 +62,8 @@ def test_label_smoothing_is_cross_entropy_against_smoothed_targets():
     assert plain[:, 2].max() > 0.1
     expected = plain[:, 2:3] * torch.tensor([0.1, 0.1, 0.9, 0.1])
     torch.testing.assert_close(aims(0.2), expected)
+
+
+def test_distances_in_bfloat16_are_those_in_float32():
+    sides = (8 * torch.randn(500, 64, generator=torch.Generator().manual_seed(0))).bfloat16()
+    torch.testing.assert_close(distances(sides), distances(sides.float()), rtol=0.015, atol=0.01)

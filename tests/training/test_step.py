@@ -8,6 +8,7 @@ from ultralytics.nn.modules import Conv
 
 from calfnet.data.decoded import Frames
 from calfnet.hardware import best_device
+from calfnet.models.detector import new_detector
 from calfnet.models.outputs import RawOutputs
 from calfnet.pruning.group_penalty import group_penalty
 from calfnet.training.graphs import checked, cuda_graphed
@@ -16,7 +17,8 @@ from calfnet.training.narrow_norm import NarrowConv, widen_norms
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, scale_penalty
 from calfnet.training.trainer import Trainer
-from tests.networks import IMAGES
+from calfnet.training.upsampling import defer_upsampling
+from tests.networks import IMAGES, enlivened
 
 
 @pytest.mark.parametrize("width", [8, 13, 48])
@@ -35,6 +37,19 @@ def test_the_wide_view_gives_batchnorm_s_results(width):
         results.append([output, *gradients, unit.bn.running_mean, unit.bn.running_var])
     assert "WideNorm" in results[1][0].grad_fn.name()
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
+
+
+def test_deferred_upsampling_gives_the_same_outputs_and_gradients():
+    plain = enlivened(new_detector("yolov8n-p2", "ab").network).double()
+    deferred = copy.deepcopy(plain)
+    defer_upsampling(deferred)
+    assert not any(isinstance(layer, torch.nn.Upsample) for layer in deferred.model)
+    results = []
+    for network in (plain, deferred):
+        sides, logits = RawOutputs(network)(IMAGES.double())
+        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        results.append([sides, logits, *torch.autograd.grad(sides.sum() + logits.sum(), trained)])
+    torch.testing.assert_close(*results)
 
 
 def test_muon_steps_along_the_orthogonalised_gradient_in_proportion_to_the_kernel():
