@@ -36,6 +36,12 @@ class Store(ABC):
         """No credentials travel to a worker, which finds its own."""
         return open_store, (self.uri,), {"_has_answered": self._has_answered}
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Store) and other.uri == self.uri
+
+    def __hash__(self) -> int:
+        return hash(self.uri)
+
     def check(self) -> None:
         """Write, read and delete an object, to fail before the work rather than after it."""
         key = f"check-{uuid.uuid4().hex}"

@@ -35,9 +35,9 @@ class Journal:
         tags: Mapping[str, Any],
     ) -> None:
         self.tracker, self.shelf, self.tags = tracker, shelf, tags
-        self.run = tracker.open_run(EXPERIMENT, key, name, params=flat(params), tags=tags)
         self._state_key = f"sweeps/{key}.json"
         self._state = shelf.read(self._state_key) or {"candidates": [], "stopped": {}}
+        self.run = tracker.open_run(EXPERIMENT, key, name, params=flat(params), tags=tags)
         self._runs: dict[str, Run] = {}
         self._logged: dict[str, set[float]] = defaultdict(set)
         self._spoke: dict[str, float] = {}
@@ -103,7 +103,8 @@ class Journal:
                 "metrics": trial.metrics,
             }
             self.shelf.write(self._state_key, self._state)
-        run.set_tags({"calfnet.state": trial.state})
+        places = {"calfnet.ran_on": "; ".join(trial.places)} if trial.places else {}
+        run.set_tags({"calfnet.state": trial.state, **places})
         run.finish(STATUS[trial.state], trial.reason)
 
     def log_final(self, trial: Trial, metrics: Metrics) -> None:

@@ -118,17 +118,20 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """What each trial asks Ray for. They change no result."""
+    """What each trial asks Ray for. They are no part of a stage's key."""
 
     gpus: float | None = None
     """By default, the share of a GPU that a trial is measured to need, if there are GPUs."""
     cpus: int | None = None
     """By default, a node's cores divided among the trials that it runs at once."""
+    dense_gpus: int | None = None
+    """How many free GPUs may share the dense stage. By default, as many as make it faster."""
     checkpoint_seconds: float = 60
 
     def __post_init__(self) -> None:
         check_ranges(self, 0, math.inf, "checkpoint_seconds", *["gpus"] * (self.gpus is not None))
-        check_ranges(self, 1, math.inf, *["cpus"] * (self.cpus is not None))
+        counts = [name for name in ("cpus", "dense_gpus") if getattr(self, name) is not None]
+        check_ranges(self, 1, math.inf, *counts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,11 +17,12 @@ from calfnet.pruning.group_penalty import group_penalty
 from calfnet.pruning.prune import Pruner
 from calfnet.pruning.settings import Cut
 from calfnet.store.datasets import stage_dataset
-from calfnet.store.objects import Store, open_store
+from calfnet.store.objects import Store
 from calfnet.sweep.shelf import Output, Shelf
-from calfnet.training.loop import Metrics, train
+from calfnet.training.loop import Checkpoints, Metrics, train
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, near_zero_share, scale_penalty, scale_sizes
+from calfnet.training.team import ALONE, Team
 
 # Raise this when a change to the code changes what a stage gives for the same settings.
 STAGE_VERSION = 1
@@ -50,10 +51,14 @@ def digest_of(settings: Any) -> str:
 
 
 def run_stage(
-    stage: Stage, store: Store, report: Callable[[Metrics], None], checkpoint_seconds: float
-) -> Output:
+    stage: Stage,
+    store: Store,
+    report: Callable[[Metrics], None],
+    checkpoints: Checkpoints,
+    team: Team = ALONE,
+) -> None:
     """Compute a stage, from its checkpoint if it has one, and put its output in the store."""
-    shelf, dataset = Shelf(store), _dataset(store.uri, stage.dataset)
+    shelf, dataset = Shelf(store), _dataset(store, stage.dataset)
     history: list[Metrics] = []
 
     def record(metrics: Metrics) -> None:
@@ -61,7 +66,7 @@ def run_stage(
         report(metrics)
 
     if stage.cut:
-        pruner = _pruner(store.uri, stage.dataset, stage.parent, stage.training.seed)
+        pruner = _pruner(store, stage.dataset, stage.parent, stage.training.seed)
         detector = pruner.prune(stage.cut)
         record({"epoch": 0, **scores_of(detector, dataset, "val")})
     else:
@@ -72,9 +77,12 @@ def run_stage(
         dataset,
         stage.training,
         sparsity=Sparsity(stage.sr, penalty) if stage.sr else None,
-        checkpoints=shelf.checkpoints(stage.key, checkpoint_seconds),
+        checkpoints=checkpoints,
         report=record,
+        team=team,
     )
+    if team.rank:  # The first of a team stores what all of them hold.
+        return
     output = Output(
         weights=shelf.add(detector),
         metrics={
@@ -86,7 +94,6 @@ def run_stage(
         scales=_histogram(detector),
     )
     shelf.finish(stage.key, output)
-    return output
 
 
 def scores_of(detector: Detector, dataset: Dataset, split: Any) -> Metrics:
@@ -114,11 +121,11 @@ def _histogram(detector: Detector) -> list[int]:
 
 # A worker runs one trial after another, and these carry over between them.
 @functools.lru_cache(1)
-def _dataset(store: str, version: str) -> Dataset:
-    return stage_dataset(open_store(store), version)
+def _dataset(store: Store, version: str) -> Dataset:
+    return stage_dataset(store, version)
 
 
 @functools.lru_cache(1)
-def _pruner(store: str, version: str, parent: str, seed: int) -> Pruner:
-    detector = Shelf(open_store(store)).detector(parent)
+def _pruner(store: Store, version: str, parent: str, seed: int) -> Pruner:
+    detector = Shelf(store).detector(parent)
     return Pruner(detector, _dataset(store, version).split("train"), seed)

@@ -24,6 +24,8 @@ class Trial:
     reason: str = ""
     """Why it was stopped, or failed."""
     out_of_memory: bool = False
+    places: list[str] = field(default_factory=list)
+    """Where it has run, in order, and with what share of the node."""
     metrics: Metrics = field(default_factory=dict)
     """The latest value of each."""
 

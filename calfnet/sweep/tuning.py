@@ -103,9 +103,8 @@ def _work(stage: Stage, store: Store, threads: int, checkpoint_seconds: float) -
     if Shelf(store).output(stage.key):
         return
     try:
-        run_stage(
-            stage, store, lambda metrics: tune.report({"calfnet": metrics}), checkpoint_seconds
-        )
+        checkpoints = Shelf(store).checkpoints(stage.key, checkpoint_seconds)
+        run_stage(stage, store, lambda metrics: tune.report({"calfnet": metrics}), checkpoints)
     except (CalfnetError, torch.OutOfMemoryError) as error:
         # Tune would try it again, and the same would happen.
         crowded = isinstance(error, OutOfMemoryError | torch.OutOfMemoryError)

@@ -20,6 +20,7 @@ from calfnet.training.narrow_norm import widen_norms
 from calfnet.training.optimiser import Average, optimisers_for, schedule
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, pulls, scale_step
+from calfnet.training.team import ALONE, Team
 from calfnet.training.upsampling import defer_upsampling
 
 # Ultralytics' limit on the gradient's norm is 10 for the sum over 64 images.
@@ -40,11 +41,13 @@ class Trainer:
         settings: Training,
         device: torch.device,
         sparsity: Sparsity | None = None,
+        team: Team = ALONE,
     ) -> None:
         if not detector.is_yolo and settings.optimizer == "muon":
             # Muon's long steps rely on a BatchNorm after each convolution.
             settings = replace(settings, optimizer="sgd", learning_rate=settings.learning_rate / 5)
         self.detector, self.frames, self.settings, self.device = detector, frames, settings, device
+        self.team = team
         auto = settings.precision == "auto"
         self.dtype = fastest_dtype(device) if auto else getattr(torch, settings.precision)
         self.network = detector.copy().network.to(device, memory_format=torch.channels_last).train()
@@ -81,10 +84,14 @@ class Trainer:
         total = torch.zeros(3, device=self.device)
         for index, (images, targets) in enumerate(self._batches(epoch), 1):
             losses = self.losses(images, targets)
-            self.scaler.scale(losses.sum() * len(images)).backward()
+            self.scaler.scale(losses.sum() * self.settings.batch).backward()
             total += losses.detach()
             if index % self.settings.accumulate == 0 or index == self.batches:
                 self._step(epoch * self.steps + (index - 1) // self.settings.accumulate)
+        if self.team.size > 1:
+            # BatchNorm's statistics come from each process's own images.
+            state = [*self.network.state_dict().values(), *self.average.state.values(), total]
+            self.team.average([value for value in state if value.is_floating_point()])
         return (total / self.batches).tolist()
 
     def averaged(self) -> Detector:
@@ -112,8 +119,9 @@ class Trainer:
 
     def _yolo_losses(self) -> Callable[[Tensor, np.ndarray], Tensor]:
         settings, strides = self.settings, self.detector.network.stride.int().tolist()
+        batch = settings.batch // self.team.size
         loss = DetectionLoss(
-            strides, self.frames.shape, settings.batch, self.device, settings.label_smoothing
+            strides, self.frames.shape, batch, self.device, settings.label_smoothing
         )
         defer_upsampling(self.network)
         outputs = RawOutputs(self.network)
@@ -150,10 +158,10 @@ class Trainer:
             np.resize(rng.permutation(count), (self.batches, settings.batch))
             for _ in range(side**2)
         ]
-        for indices in np.stack(tiles, 2).reshape(self.batches, -1):
+        for indices in map(self.team.part, np.stack(tiles, 2).reshape(self.batches, -1)):
             frames = self.frames.read(indices).to(self.device, non_blocking=True)
             boxes = [self.frames.boxes[index] for index in indices]
-            yield augment(frames, boxes, side, settings.augmentation, rng)
+            yield augment(frames, boxes, side, settings.augmentation, self.team.draws(rng))
 
     def _step(self, step: int) -> None:
         for group in self._groups():
@@ -161,6 +169,7 @@ class Trainer:
         for optimiser in self.optimisers:
             self.scaler.unscale_(optimiser)
         gradients = [weight.grad for group in self._groups() for weight in group["params"]]
+        self.team.average(gradients)
         share = (self.clip / torch.nn.utils.get_total_norm(gradients, foreach=True)).clamp(max=1)
         if self.scaler.is_enabled():
             # An overflow in float16 gives a step with no gradient. The scaler would wait for the
