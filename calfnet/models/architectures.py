@@ -71,7 +71,7 @@ OWN_BLOCKS: dict[str, Callable[..., nn.Module]] = {
 # evaluates the "activation" key. Only these blocks and keys reach it.
 BLOCKS = {
     *("Conv", "DWConv", "Bottleneck", "C2f", "C3", "C3k2", "A2C2f", "C2PSA", "SPP", "SPPF"),
-    *("Concat", "Detect", "nn.Upsample", "LightDetect", *OWN_BLOCKS),
+    *("Concat", "Detect", "nn.Upsample", "nn.Identity", "LightDetect", *OWN_BLOCKS),
 }
 KEYS = {"nc", "backbone", "head", "scale", "scales", "depth_multiple", "width_multiple", "reg_max"}
 

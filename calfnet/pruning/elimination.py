@@ -5,7 +5,7 @@ at a time, the channel that costs the detections least for the FLOPs it saves is
 the layers that read it are re-solved in closed form (as in Optimal Brain Surgeon).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from calfnet.models.outputs import RawOutputs
 from calfnet.pruning.calibration import Calibration, Sampled, centred, patches
 from calfnet.pruning.costs import Costs
 from calfnet.pruning.groups import ChannelGroup
+from calfnet.pruning.layers import droppable_blocks, last_block_width
 
 DAMPING = 1e-2
 # Channels leave a group an eighth of its width at a time; one at a time would be slow.
@@ -51,6 +52,12 @@ class _Reader:
         self.present = self.present[~going]
         self._price()
 
+    def error_without_last(self, channels: int) -> float:
+        """The error that losing its last `channels` inputs together would add."""
+        last = slice(-channels * self.taps, None)
+        kernel = self.kernel[last]
+        return (kernel * torch.linalg.solve(self.inverse[last, last], kernel)).sum().item()
+
     def _price(self) -> None:
         count = len(self.present)
         blocks = self.inverse.view(count, self.taps, count, self.taps).diagonal(0, 0, 2)
@@ -64,7 +71,7 @@ def elimination_order(
     network: DetectionModel, groups: Sequence[ChannelGroup], calibration: Calibration, costs: Costs
 ) -> list[Tensor]:
     """For each group, when each channel would go: the later, the more it matters."""
-    readers = _readers(network, calibration)
+    readers = _readers(network, calibration, calibration.layers)
     reading = [[m for m in group.members if m.is_input and m.name in readers] for group in groups]
     order = [torch.full((group.width,), torch.inf) for group in groups]
     widths = costs.full.copy()
@@ -92,15 +99,29 @@ def elimination_order(
     return order
 
 
-def _readers(network: DetectionModel, calibration: Calibration) -> dict[str, _Reader]:
+@torch.no_grad()
+def weakest_blocks(network: DetectionModel, calibration: Calibration) -> list[int]:
+    """The half of `droppable_blocks` whose last bottlenecks the refit can best do without."""
+    names = {layer: f"model.{layer}.cv2.conv" for layer in droppable_blocks(network)}
+    readers = _readers(network, calibration, names.values())
+
+    def error(layer: int) -> float:
+        return readers[names[layer]].error_without_last(last_block_width(network, layer))
+
+    return sorted(names, key=error)[: (len(names) + 1) // 2]
+
+
+def _readers(
+    network: DetectionModel, calibration: Calibration, names: Iterable[str]
+) -> dict[str, _Reader]:
     readers: dict[str, _Reader] = {}
     hooks = [
         network.get_submodule(name).register_forward_pre_hook(
-            lambda layer, inputs, name=name, sampled=sampled: readers.update(
-                {name: _Reader(layer, inputs[0], sampled)}
+            lambda layer, inputs, name=name: readers.update(
+                {name: _Reader(layer, inputs[0], calibration.layers[name])}
             )
         )
-        for name, sampled in calibration.layers.items()
+        for name in names
         if network.get_submodule(name).groups == 1
     ]
     RawOutputs(network)(calibration.images)

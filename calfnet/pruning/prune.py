@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import torch_pruning
@@ -17,10 +16,11 @@ from calfnet.models.detector import Detector, size_of
 from calfnet.pruning.budget import choose_widths, narrowest
 from calfnet.pruning.calibration import Calibration, calibrate
 from calfnet.pruning.costs import Costs
-from calfnet.pruning.elimination import elimination_order
+from calfnet.pruning.elimination import elimination_order, weakest_blocks
 from calfnet.pruning.groups import ChannelGroup, channel_groups
+from calfnet.pruning.layers import without_blocks, without_detours, without_scales
 from calfnet.pruning.refit import refit
-from calfnet.pruning.settings import Cut, Method
+from calfnet.pruning.settings import Cut, Method, parts_of
 
 IMPORTANCE = {
     "lamp": torch_pruning.importance.LAMPImportance,
@@ -55,15 +55,33 @@ class Pruner:
     def calibration(self) -> Calibration:
         return calibrate(self.network, Frames(self.images, self.parent.imgsz), self.seed)
 
+    def most_sp(self, cut: Cut) -> float:
+        """The largest sp that the cut's minimum widths allow."""
+        least = self.costs.flops(narrowest(self.costs, cut.min_width, cut.round))
+        return self.flops / (least + self.fixed_flops)
+
     def check(self, cut: Cut) -> None:
         """Refuse an sp that cannot be reached."""
-        least = self.costs.flops(narrowest(self.costs, cut.min_width, cut.round))
-        most = self.flops / (least + self.fixed_flops)
-        if cut.sp > most:
+        if cut.sp > (most := self.most_sp(cut)):
             raise CalfnetError(
                 f"sp {cut.sp:g} cannot be reached: with at least {cut.min_width} channels a layer,"
                 f" in multiples of {cut.round}, {self.parent.architecture} reaches sp {most:.1f}."
             )
+
+    def shallower(self, drop: str) -> Detector:
+        """The parent without the scales and blocks that `drop` names, and refitted.
+
+        What only a dropped scale detected is lost until the model has been trained on.
+        """
+        parts = parts_of(drop)
+        detector = self.parent
+        if "blocks" in parts:
+            detector = without_blocks(detector, weakest_blocks(self.network, self.calibration))
+        detector = without_detours(without_scales(detector, parts - {"blocks"}))
+        head = f"model.{len(self.network.model) - 1}."
+        body = {name: each for name, each in self.calibration.layers.items() if head not in name}
+        refit(detector.network, Calibration(self.calibration.images, body), {})
+        return detector
 
     def scores(self, method: Method) -> list[Tensor]:
         """For each group, how much each channel matters."""
@@ -102,11 +120,8 @@ class Pruner:
             if tensor.ndim > 1 and name in inputs:
                 state[key] = state[key][:, inputs[name]]
 
-        network = self.parent.copy().network
-        load_resized(network, state)
+        detector = self.parent.copy()
+        load_resized(detector.network, state)
         if cut.refit:
-            network.to(self.calibration.images.device, memory_format=torch.channels_last)
-            refit(network, self.calibration, outputs)
-        return replace(
-            self.parent, network=network.to("cpu", memory_format=torch.contiguous_format)
-        )
+            refit(detector.network, self.calibration, outputs)
+        return detector

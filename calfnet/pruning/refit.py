@@ -23,16 +23,21 @@ ROUNDS = 3
 @torch.no_grad()
 def refit(network: DetectionModel, calibration: Calibration, kept: Mapping[str, Tensor]) -> None:
     """Repair `network` in place. `kept` marks, by layer, the parent's outputs that remain."""
+    network.to(calibration.images.device, memory_format=torch.channels_last)
     hooks = []
-    for name, sampled in calibration.layers.items():
-        layer = network.get_submodule(name)
-        if layer.groups == 1 and layer.dilation == (1, 1):
+    for name, layer in network.named_modules():
+        if (sampled := calibration.layers.get(name)) and (layer.groups, *layer.dilation) == (
+            1,
+            1,
+            1,
+        ):
             unit = network.get_submodule(name.rpartition(".")[0])
             hook = functools.partial(_repair, unit, sampled, kept.get(name, slice(None)))
             hooks.append(layer.register_forward_hook(hook))
     RawOutputs(network)(calibration.images)
     for handle in hooks:
         handle.remove()
+    network.to("cpu", memory_format=torch.contiguous_format)
 
 
 def _repair(

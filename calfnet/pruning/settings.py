@@ -1,13 +1,15 @@
 """The settings of one cut."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from calfnet.errors import check_ranges
+from calfnet.errors import CalfnetError, check_ranges
 
 Method = Literal["lamp", "slim", "depgraph", "random", "reconstruction"]
 Scope = Literal["layer", "global"]
+NOTHING = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,3 +28,14 @@ class Cut:
 
     def __post_init__(self) -> None:
         check_ranges(self, 1, math.inf, "sp", "round", "min_width")
+
+
+def parts_of(drop: str) -> frozenset[str]:
+    """The scales, such as P2, and the word `blocks`, that a list joined by + names."""
+    parts = frozenset(drop.split("+")) - {NOTHING}
+    if not all(re.fullmatch(r"P\d|blocks", part) for part in parts):
+        raise CalfnetError(
+            f"drop is {drop!r}, but takes {NOTHING}, or scales and blocks joined by +, as in P2 or"
+            " P2+P5+blocks."
+        )
+    return parts
