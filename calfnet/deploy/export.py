@@ -1,5 +1,6 @@
 """An export that is kept only if it behaves like its source."""
 
+import hashlib
 import shutil
 import tempfile
 from dataclasses import dataclass, replace
@@ -11,13 +12,15 @@ import torch
 from calfnet.data.dataset import Dataset
 from calfnet.data.decoded import Frames
 from calfnet.data.letterbox import Shape, input_shape
-from calfnet.deploy.formats import export_engine, export_onnx, export_openvino
+from calfnet.deploy.formats import FORMAT_VERSION, export_engine, export_onnx, export_openvino
 from calfnet.deploy.runtimes import open_predictor
+from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import evaluate
 from calfnet.evaluation.predictor import Predictor, torch_predictor
 from calfnet.files import replacing
 from calfnet.models.detector import Detector
+from calfnet.models.weights import load_detector
 
 MAX_DROP = 0.01
 """Of validation mAP50."""
@@ -77,6 +80,15 @@ def checked_export(
         except OSError as error:
             raise CalfnetError(f"cannot write {out}: {error.strerror}.") from error
     return export
+
+
+def cached_onnx(weights: Path, camera: Shape) -> Path:
+    """A checked export for frames shaped like `camera`, made once on this machine."""
+    key = weights.read_bytes() + f"{FORMAT_VERSION} {camera}".encode()
+    path = home() / "cache" / "exports" / f"{hashlib.sha256(key).hexdigest()[:24]}.onnx"
+    if not path.exists():
+        checked_export(load_detector(weights), "onnx", path, camera=camera)
+    return path
 
 
 def _destination(out: Path, format: str) -> Path:

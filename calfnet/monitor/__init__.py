@@ -1,0 +1,1 @@
+"""Video in, behaviour over time out."""

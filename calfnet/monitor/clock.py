@@ -1,0 +1,29 @@
+"""A camera's times as people read them, in this machine's time zone."""
+
+import re
+from datetime import datetime
+
+from calfnet.monitor.records import Camera
+
+
+def time_text(camera: Camera, seconds: float) -> str:
+    """2024-06-12 15:30:00.5, or 0:01:30.5 from the start of an undated file."""
+    whole, tenths = divmod(round(seconds * 10), 10)
+    if camera.dated:
+        return f"{datetime.fromtimestamp(whole):%Y-%m-%d %H:%M:%S}.{tenths}"
+    return f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}.{tenths}"
+
+
+def hour_of(camera: Camera, seconds: float) -> str:
+    return time_text(camera, seconds).rsplit(":", 2)[0] + ":00"
+
+
+def day_of(camera: Camera, seconds: float) -> str:
+    return time_text(camera, seconds)[:10] if camera.dated else f"day {seconds // 86400 + 1:.0f}"
+
+
+def file_stem(camera: Camera, seconds: float) -> str:
+    """A moment on one camera, in characters that are safe in a file's name and in a link."""
+    name = re.sub(r"\W+", "-", camera.name).strip("-")[:40]
+    moment = time_text(camera, seconds).replace(":", "-").replace(" ", "_")
+    return f"{camera.number}_{name}_{moment}"

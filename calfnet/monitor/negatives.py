@@ -1,0 +1,44 @@
+"""The frames of false alarms, for the next dataset."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from calfnet.data.frames.proposals import Proposer, write_proposals
+from calfnet.data.video import Video, frame_pixels
+from calfnet.deploy.runtimes import open_predictor
+from calfnet.evaluation.predictor import detect
+from calfnet.monitor.ledger import Ledger
+from calfnet.monitor.pictures import write_jpeg
+from calfnet.monitor.results import model_of
+from calfnet.monitor.scoring import Verdict
+from calfnet.progress import progress, say
+
+
+def write_negatives(ledger: Ledger, verdicts: Iterable[Verdict], folder: Path) -> int:
+    """Each false alarm's frame, labelled without mounts. No file in `folder` is replaced.
+
+    The other animals keep the model's boxes, since an empty label would make them background. An
+    alarm during a logged mount is left out, since its frame shows that mount.
+    """
+    predictor, count = open_predictor(model_of(ledger)), 0
+    mounting = ledger.classes.index(ledger.settings.mounting)
+
+    def others(pixels: np.ndarray) -> np.ndarray:
+        (rows,) = detect(predictor, [pixels], ledger.settings.confidence)
+        return rows[rows[:, 5] != mounting]
+
+    events = [v.event for v in verdicts if v.outcome == "false alarm" and v.event]
+    for event in progress(events, "Negatives"):
+        image, clip = folder / Path(event.snapshot).name, ledger.out / event.clip
+        if not image.exists():
+            frames = Video(clip) if clip.exists() else ()
+            frame = next((frame for now, frame in frames if now > event.clip_seconds - 0.005), None)
+            if frame is None:
+                say(f"Note: {clip} is gone or damaged, so it gives no negative.")
+                continue
+            write_jpeg(image, frame_pixels(frame))
+        write_proposals(image, Proposer(predictor.classes, others))
+        count += 1
+    return count
