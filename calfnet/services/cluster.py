@@ -14,8 +14,12 @@ import ray
 from ray._common.utils import get_ray_address_file
 from ray._private import parameter, ray_constants
 from ray._private.node import Node
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from calfnet.errors import CalfnetError
+from calfnet.progress import say
 from calfnet.store.objects import Store
 from calfnet.store.servers import running_server
 from calfnet.store.tracking import Tracker
@@ -47,7 +51,7 @@ def connect_ray() -> None:
 
 def check_shared(store: Store, tracker: Tracker) -> None:
     """Refuse files of one machine on a cluster of several."""
-    if sum(node["Alive"] for node in ray.nodes()) == 1:
+    if sum(node["Alive"] for node in ray.nodes()) == 1 and not is_autoscaler_v2():
         return
     if not store.shared:
         raise CalfnetError(
@@ -59,6 +63,25 @@ def check_shared(store: Store, tracker: Tracker) -> None:
             f"the Ray cluster has several nodes, and runs would stay in {tracker.uri} on this"
             " one. Set MLFLOW_TRACKING_URI to a server."
         )
+
+
+def ask_autoscaler(resource: str) -> bool:
+    """Wait for a worker with a CPU or a GPU. False if the cluster has no way to start one."""
+    if not is_autoscaler_v2():
+        return False
+    say(f"Asking the autoscaler for a worker with a {resource}.")
+    # Unlike `request_resources`, a waiting task is a demand that ends with its driver.
+    amounts = {"num_cpus": 0, f"num_{resource.lower()}s": 1}
+    demand = ray.remote(**amounts)(lambda: None).remote()
+    try:
+        while not ray.wait([demand], timeout=1)[0]:
+            status = internal_kv_get_gcs_client().get_cluster_status()
+            state = GetClusterStatusReply.FromString(status).autoscaling_state
+            if {resource: 1} in [r.resources_bundle for r in state.infeasible_resource_requests]:
+                return False
+    finally:
+        ray.cancel(demand)
+    return True
 
 
 def start_local_ray(dashboard_port: int | None = None, **options: Any) -> None:

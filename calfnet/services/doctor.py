@@ -7,10 +7,10 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from calfnet.errors import CalfnetError
-from calfnet.services.cluster import check_shared, connect_ray
+from calfnet.services.cluster import ask_autoscaler, check_shared, connect_ray
+from calfnet.services.nodes import node_name, on_node
 from calfnet.store.objects import MissingObjectError, open_store
 from calfnet.store.tracking import connect_tracking
 
@@ -69,28 +69,30 @@ def _artifacts() -> str:
 def _ray() -> str:
     connect_ray()
     check_shared(open_store(), connect_tracking())
-    offered = ray.cluster_resources()
-    if not offered.get("CPU"):
+    if not (ray.cluster_resources().get("CPU") or ask_autoscaler("CPU")):
         raise CalfnetError("no node of the Ray cluster offers a CPU. Start a worker.")
+    offered = ray.cluster_resources()
     return f"{offered['CPU']:g} CPUs and {offered.get('GPU', 0):g} GPUs"
 
 
 def _examine_nodes() -> list[Finding]:
     store, key = open_store(), f"check-{uuid.uuid4().hex}"
     expected = (store.uri, key, connect_tracking().uri, _versions())
-    # The task takes no resources, so a busy node answers too.
-    visit = ray.remote(num_cpus=0, max_retries=0)(_examine_node).options
     nodes = [node for node in ray.nodes() if node["Alive"]]
     findings = []
     store.write(key, b"calfnet")
     try:
         visits = {}
         for node in nodes:
-            where = f"{node['NodeManagerAddress']} ({node['NodeID'][:6]})"
-            visits[where] = visit(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-                runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
-            ).remote(where, node["Resources"].get("GPU", 0), *expected)
+            where = node_name(node["NodeManagerAddress"], node["NodeID"])
+            visits[where] = (
+                on_node(node["NodeID"], _examine_node)
+                .options(
+                    max_retries=0,
+                    runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+                )
+                .remote(where, node["Resources"].get("GPU", 0), *expected)
+            )
         for where, answer in visits.items():
             try:
                 findings += ray.get(answer, timeout=NODE_SECONDS)

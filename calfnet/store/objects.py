@@ -4,8 +4,8 @@ import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from io import BytesIO
 from pathlib import Path
@@ -22,6 +22,10 @@ LOCAL_BUCKET = "calfnet-up"
 
 class MissingObjectError(CalfnetError):
     """The store holds nothing under a key."""
+
+
+class DamagedObjectError(CalfnetError):
+    """An object does not match its checksum."""
 
 
 class Store(ABC):
@@ -50,11 +54,10 @@ class Store(ABC):
         self.delete([key])
 
     def put(self, key: str, path: Path) -> None:
-        with Path(path).open("rb") as source:
-            self._upload(key, source)
+        self._upload(key, lambda: Path(path).open("rb"))  # noqa: SIM115
 
     def write(self, key: str, content: bytes) -> None:
-        self._upload(key, BytesIO(content))
+        self._upload(key, lambda: BytesIO(content))
 
     def get(self, key: str, path: Path) -> None:
         with replacing(Path(path)) as draft, draft.open("wb") as target:
@@ -67,10 +70,14 @@ class Store(ABC):
 
     def keys(self, prefix: str = "") -> list[str]:
         """All keys that start with `prefix`, sorted."""
+        return sorted(self.written_at(prefix))
+
+    def written_at(self, prefix: str) -> dict[str, float]:
+        """When each key that starts with `prefix` was last written, in seconds since 1970."""
         # SeaweedFS drops keys between pages unless it is asked for a whole folder.
         folder = prefix.rpartition("/")[0]
         found = self._keys_under(f"{self._checked(folder)}/" if folder else "")
-        return sorted(key for key in found if key.startswith(prefix))
+        return {key: time for key, time in found.items() if key.startswith(prefix)}
 
     @abstractmethod
     def exists(self, key: str) -> bool: ...
@@ -80,10 +87,10 @@ class Store(ABC):
         """Remove those of `keys` that exist."""
 
     @abstractmethod
-    def _keys_under(self, folder: str) -> list[str]: ...
+    def _keys_under(self, folder: str) -> dict[str, float]: ...
 
     @abstractmethod
-    def _upload(self, key: str, source: BinaryIO) -> None: ...
+    def _upload(self, key: str, opened: Callable[[], BinaryIO]) -> None: ...
 
     @abstractmethod
     def _download(self, key: str, target: BinaryIO) -> None: ...
@@ -109,21 +116,26 @@ class FolderStore(Store):
         with self._explained():
             return self._path(key).is_file()
 
-    def _keys_under(self, folder: str) -> list[str]:
-        return [
-            Path(parent, name).relative_to(self._root).as_posix()
-            for parent, _, names in os.walk(self._root / folder)
-            for name in names
-            if not fnmatch(name, ".*.draft")
-        ]
+    def _keys_under(self, folder: str) -> dict[str, float]:
+        found = {}
+        for parent, _, names in os.walk(self._root / folder):
+            for path in (Path(parent, name) for name in names if not fnmatch(name, ".*.draft")):
+                with suppress(FileNotFoundError):  # Another process has deleted it.
+                    found[path.relative_to(self._root).as_posix()] = path.stat().st_mtime
+        return found
 
     def delete(self, keys: Iterable[str]) -> None:
         with self._explained():
             for key in keys:
                 self._path(key).unlink(missing_ok=True)
 
-    def _upload(self, key: str, source: BinaryIO) -> None:
-        with self._explained(), replacing(self._path(key)) as draft, draft.open("wb") as target:
+    def _upload(self, key: str, opened: Callable[[], BinaryIO]) -> None:
+        with (
+            opened() as source,
+            self._explained(),
+            replacing(self._path(key)) as draft,
+            draft.open("wb") as target,
+        ):
             shutil.copyfileobj(source, target)
 
     def _download(self, key: str, target: BinaryIO) -> None:

@@ -6,7 +6,9 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,7 @@ class Outbox:
         self._state = threading.Lock()
         self._in_touch = threading.Event()
         self._in_touch.set()
+        self._sender: ThreadPoolExecutor | None = None
         atexit.register(self._part)
 
     def post(self, message: dict[str, Any], attachment: Path | None = None) -> None:
@@ -44,9 +47,20 @@ class Outbox:
         (draft / "message.json").write_text(json.dumps(message))
         if attachment:
             shutil.copyfile(attachment, draft / "attached" / attachment.name)
-        with self._state:
-            draft.rename(self._folder / f"{time.time_ns()}-{draft.name}.ready")
-        self.send()
+        draft.rename(self._folder / f"{time.time_ns()}-{draft.name}.ready")
+        if self._sender:
+            self._sender.submit(self.send)
+        else:
+            self.send()
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Posting waits for no delivery inside the block. Its end does."""
+        with ThreadPoolExecutor(1) as self._sender:
+            try:
+                yield
+            finally:
+                self._sender = None
 
     def send(self) -> None:
         """Deliver what waits, unless the thread is already trying to."""

@@ -1,20 +1,35 @@
 """The object store on any S3 endpoint."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+import math
+import time
+from collections.abc import Callable, Iterable
+from operator import methodcaller
+from typing import Any, BinaryIO, TypeVar
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    HTTPClientError,
+    IncompleteReadError,
+    NoCredentialsError,
+    ResponseStreamingError,
+)
+from botocore.exceptions import ConnectionError as ConnectError
 
 from calfnet.errors import CalfnetError
-from calfnet.store.objects import LOCAL_BUCKET, Store
+from calfnet.progress import say
+from calfnet.store.objects import LOCAL_BUCKET, DamagedObjectError, Store
 from calfnet.store.servers import Server, recorded_server
 
+Answer = TypeVar("Answer")
+
 DELETE_BATCH = 1000  # S3's limit
-STREAM_TRIES = 5  # boto3 repeats a request, but not an answer that breaks off
+RETRY_SECONDS = 2
+# A store that is away is waited for. One that answers with a fault may be full, or damaged.
+UNAVAILABLE, FAULT_SECONDS = (429, 502, 503, 504), 600
 # Other stores than AWS reject boto3's own checksums, so each object carries a SHA-256 instead.
 COMPATIBLE = Config(
     request_checksum_calculation="when_required",
@@ -22,9 +37,9 @@ COMPATIBLE = Config(
     max_pool_connections=32,
     connect_timeout=3,
 )
-# A store that never answered is a wrong address. One that did is having an outage of minutes.
+# A store that never answered is a wrong address. One that did is having an outage.
 IMPATIENT = COMPATIBLE.merge(Config(read_timeout=5, retries={"total_max_attempts": 1}))
-PATIENT = COMPATIBLE.merge(Config(retries={"mode": "standard", "total_max_attempts": 30}))
+PATIENT = COMPATIBLE.merge(Config(retries={"mode": "standard", "total_max_attempts": 2}))
 
 
 def local_client(server: Server, config: Config) -> Any:
@@ -50,64 +65,68 @@ class S3Store(Store):
         self._patient: Any = None
 
     def exists(self, key: str) -> bool:
-        with self._client() as client:
+        def head(client: Any) -> bool:
             try:
                 client.head_object(Bucket=self._bucket, Key=self._key(key))
             except ClientError as error:
                 if error.response["Error"]["Code"] == "404":
                     return False
                 raise
-        return True
+            return True
 
-    def _keys_under(self, folder: str) -> list[str]:
-        with self._client() as client:
+        return self._ask(head)
+
+    def _keys_under(self, folder: str) -> dict[str, float]:
+        def listing(client: Any) -> list[dict[str, Any]]:
             pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=self._prefix + folder
             )
-            found = [item["Key"] for page in pages for item in page.get("Contents", [])]
-        return [key.removeprefix(self._prefix) for key in found if not key.endswith("/")]
+            return [item for page in pages for item in page.get("Contents", [])]
+
+        return {
+            item["Key"].removeprefix(self._prefix): item["LastModified"].timestamp()
+            for item in self._ask(listing)
+            if not item["Key"].endswith("/")
+        }
 
     def delete(self, keys: Iterable[str]) -> None:
         objects = [{"Key": self._key(key)} for key in keys]
         for start in range(0, len(objects), DELETE_BATCH):
             batch = {"Objects": objects[start : start + DELETE_BATCH], "Quiet": True}
-            with self._client() as client:
-                errors = client.delete_objects(Bucket=self._bucket, Delete=batch).get("Errors")
-            if errors:
+            answer = self._ask(methodcaller("delete_objects", Bucket=self._bucket, Delete=batch))
+            if errors := answer.get("Errors"):
                 raise CalfnetError(f"Cannot delete from the store {self.uri}: {errors[0]}")
 
-    def _upload(self, key: str, source: BinaryIO) -> None:
-        digest = hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[call-overload]
-        source.seek(0)
-        with self._client() as client:
-            client.upload_fileobj(
-                source, self._bucket, self._key(key), {"Metadata": {"sha256": digest}}
-            )
+    def _upload(self, key: str, opened: Callable[[], BinaryIO]) -> None:
+        def upload(client: Any) -> None:
+            with opened() as source:
+                digest = hashlib.file_digest(source, "sha256")  # type: ignore[arg-type]
+                source.seek(0)
+                extra = {"Metadata": {"sha256": digest.hexdigest()}}
+                client.upload_fileobj(source, self._bucket, self._key(key), extra)
+
+        self._ask(upload)
 
     def _download(self, key: str, target: BinaryIO) -> None:
-        with self._client() as client:
-            for tries_left in reversed(range(STREAM_TRIES)):
-                try:
-                    found = client.get_object(Bucket=self._bucket, Key=self._key(key))
-                except client.exceptions.NoSuchKey:
-                    raise self._missing(key) from None
-                digest = hashlib.sha256()
-                try:
-                    for chunk in found["Body"].iter_chunks(1 << 20):
-                        digest.update(chunk)
-                        target.write(chunk)
-                    break
-                except BotoCoreError:
-                    if not tries_left:
-                        raise
-                    target.seek(0)
-                    target.truncate()
-        metadata = {name.lower(): value for name, value in found["Metadata"].items()}
-        if metadata.get("sha256") not in (None, digest.hexdigest()):
-            raise CalfnetError(
-                f"{self.uri}/{key} is damaged: it does not match its checksum. "
-                "Delete it and run the command that wrote it again."
-            )
+        def download(client: Any) -> None:
+            try:
+                found = client.get_object(Bucket=self._bucket, Key=self._key(key))
+            except client.exceptions.NoSuchKey:
+                raise self._missing(key) from None
+            target.seek(0)
+            target.truncate()
+            digest = hashlib.sha256()
+            for chunk in found["Body"].iter_chunks(1 << 20):
+                digest.update(chunk)
+                target.write(chunk)
+            metadata = {name.lower(): value for name, value in found["Metadata"].items()}
+            if metadata.get("sha256") not in (None, digest.hexdigest()):
+                raise DamagedObjectError(
+                    f"{self.uri}/{key} is damaged: it does not match its checksum. "
+                    "Delete it and run the command that wrote it again."
+                )
+
+        self._ask(download)
 
     def _key(self, key: str) -> str:
         return self._prefix + self._checked(key)
@@ -117,9 +136,8 @@ class S3Store(Store):
             return local_client(self._local, config)
         return boto3.Session().client("s3", config=config)
 
-    @contextmanager
-    def _client(self) -> Iterator[Any]:
-        """A client of a store that has answered. Its errors become a `CalfnetError`."""
+    def _ask(self, request: Callable[[Any], Answer]) -> Answer:
+        """Make a request of a store that has answered. Its errors become a `CalfnetError`."""
         try:
             if not self._has_answered:
                 self._connect(IMPATIENT).list_objects_v2(
@@ -127,7 +145,7 @@ class S3Store(Store):
                 )
                 self._has_answered = True
             self._patient = self._patient or self._connect(PATIENT)
-            yield self._patient
+            return self._outlasting(request)
         except NoCredentialsError as error:
             raise CalfnetError(
                 f"No credentials for {self.uri}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
@@ -138,3 +156,27 @@ class S3Store(Store):
                 f"Cannot use the store {self.uri}: {error}. "
                 "Check the bucket's name, AWS_ENDPOINT_URL and the credentials."
             ) from error
+
+    def _outlasting(self, request: Callable[[Any], Answer]) -> Answer:
+        """boto3's own retries have a quota, and do not cover an answer that breaks off."""
+        failing_since = None
+        while True:
+            try:
+                return request(self._patient)
+            except (BotoCoreError, ClientError) as error:
+                if time.monotonic() - (failing_since or time.monotonic()) >= _patience(error):
+                    raise
+                if not failing_since:
+                    say(f"The store {self.uri} is not answering, so this waits for it: {error}")
+                    failing_since = time.monotonic()
+                time.sleep(RETRY_SECONDS)
+
+
+def _patience(error: Exception) -> float:
+    """For how many seconds a request is made again."""
+    if isinstance(error, ClientError):
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        return math.inf if status in UNAVAILABLE else FAULT_SECONDS * (status >= 500)
+    if isinstance(error, IncompleteReadError | ResponseStreamingError):
+        return FAULT_SECONDS
+    return math.inf if isinstance(error, ConnectError | HTTPClientError) else 0

@@ -96,6 +96,8 @@ class Tracker:
         """Whether it is a server rather than a file of this machine."""
         self._local = address in (local_database(), _local_server())
         self._ids: dict[str, str] = {}
+        self._latest: dict[tuple[str, str], tuple[int, float]] = {}
+        """The last step and value of each metric that a run had when it was found again."""
         for name, value in CLIENT_SETTINGS.items():
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
@@ -192,6 +194,8 @@ class Tracker:
                 experiment_id = self._experiment_id(experiment)
                 run = next(self.search(experiment_id, condition), None)
                 run = run or self.client.create_run(experiment_id, tags=tags, run_name=name)
+            for metric in run.data.to_proto().metrics:
+                self._latest[run.info.run_id, metric.key] = metric.step, metric.value
             self._ids[key] = run.info.run_id
         return self._ids[key]
 
@@ -206,12 +210,18 @@ class Tracker:
                 raise CalfnetError(_cause(error)) from error
             say(f"MLflow refused a record of {message['lineage'][-1][1]}: {error.message}")
 
+    def _is_new(self, run_id: str, name: str, value: float, _time: int, step: int) -> bool:
+        """A resumed trial reports its earlier epochs again, and a curve should have each once."""
+        last_step, last_value = self._latest.get((run_id, name), (-1, 0))
+        return step > last_step or (step == last_step and value != last_value)
+
     def _apply(self, run_id: str, message: dict[str, Any], attachment: Path | None) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         match message:
             case {"metrics": metrics}:
-                self.client.log_batch(run_id, metrics=[Metric(*metric) for metric in metrics])
+                new = [Metric(*metric) for metric in metrics if self._is_new(run_id, *metric)]
+                self.client.log_batch(run_id, metrics=new)
             case {"params": params}:
                 self.client.log_batch(run_id, params=[Param(*item) for item in params.items()])
             case {"tags": tags}:

@@ -1,6 +1,7 @@
 """What each trial asks Ray for."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from calfnet.hardware import best_device
 from calfnet.progress import say
 from calfnet.pruning.prune import Pruner
 from calfnet.pruning.settings import Cut
+from calfnet.services.cluster import ask_autoscaler
 from calfnet.store.datasets import stage_dataset
 from calfnet.store.objects import Store
 from calfnet.sweep.recipe import Resources
@@ -82,6 +84,23 @@ def survey(nodes: list[dict[str, Any]], asked: Resources) -> Cluster:
     if asked.cpus and asked.cpus > (largest := max(node.cpus for node in shares)):
         raise CalfnetError(f"resources.cpus is {asked.cpus}, but no node has more than {largest}.")
     return Cluster(nodes=tuple(shares), asked=asked)
+
+
+def ready_cluster(asked: Resources) -> Cluster:
+    """Survey the cluster, once an autoscaler has started the first worker that it lacks."""
+    for resource in ("CPU",) if asked.gpus == 0 else ("GPU", "CPU"):
+        if ray.cluster_resources().get(resource) or ask_autoscaler(resource):
+            break
+    return survey(ray.nodes(), asked)
+
+
+def refreshed(cluster: Cluster) -> Cluster:
+    """With the nodes that it has now, unless those are gone for the moment."""
+    with suppress(CalfnetError):
+        nodes = survey(ray.nodes(), cluster.asked).nodes
+        if nodes[0].gpus or not cluster.nodes[0].gpus:
+            return replace(cluster, nodes=nodes)
+    return cluster
 
 
 def packed(cluster: Cluster, stage: Stage, store: Store) -> Cluster:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from calfnet.data.dataset import Dataset
 from calfnet.data.pen_dataset import pen_dataset
 from calfnet.environment import home
@@ -19,7 +17,7 @@ from calfnet.store.objects import open_store
 from calfnet.store.tracking import connect_tracking
 from calfnet.sweep.journal import Journal
 from calfnet.sweep.recipe import DEMO_DATA, Recipe
-from calfnet.sweep.resources import Cluster, survey
+from calfnet.sweep.resources import Cluster, ready_cluster, refreshed
 from calfnet.sweep.shelf import Shelf
 from calfnet.sweep.stages import STAGE_VERSION, digest_of
 from calfnet.sweep.trial import Trial
@@ -35,7 +33,10 @@ class Workshop:
     journal: Journal
 
     def run(self, trials: Iterable[Trial], count: int, early_stopping: bool = False) -> None:
-        run_trials(trials, count, self.cluster, self.shelf.store, self.journal, early_stopping)
+        self.cluster = refreshed(self.cluster)
+        # Tune's loop calls the journal, and starts no trial while it waits for MLflow.
+        with self.journal.tracker.outbox.in_background():
+            run_trials(trials, count, self.cluster, self.shelf.store, self.journal, early_stopping)
 
 
 def dataset_of(recipe: Recipe) -> Dataset:
@@ -54,7 +55,7 @@ def open_workshop(
     store.check()
     connect_ray()
     check_shared(store, tracker)
-    cluster = survey(ray.nodes(), recipe.resources)
+    cluster = ready_cluster(recipe.resources)
 
     task, params = _task(recipe), {**settings, "dataset": import_dataset(store, dataset)}
     key = digest_of([STAGE_VERSION, kind, recipe.name, task, params])
