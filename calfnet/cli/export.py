@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from calfnet.cli.options import runtime_option
 from calfnet.cli.output import emit, json_option, table
+from calfnet.pruning.settings import Runtime
 
 FORMATS = ["onnx", "openvino", "engine"]
 
@@ -70,21 +72,17 @@ def export(
 
 
 @click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option(
-    "--runtime",
-    type=click.Choice([*FORMATS, "torch"]),
-    default="onnx",
-    show_default=True,
-    help="What weights and architectures run in, at float32. An export runs as it is.",
-)
+@click.argument("models", metavar="[MODEL]...", nargs=-1)
+@click.option("--sweep", help="Time this sweep's finalists instead, and choose its best anew.")
+@runtime_option("What weights and architectures run in, at float32. An export runs as it is.")
 @_camera_option("a square")
 @click.option("--threads", type=click.IntRange(1), help="Default: every core.")
 @click.option("--seconds", type=click.FloatRange(0), default=3, help="To time each model for.")
 @json_option
 def bench(
     models: tuple[str, ...],
-    runtime: str,
+    sweep: str | None,
+    runtime: Runtime | None,
     camera: tuple[int, int] | None,
     threads: int | None,
     seconds: float,
@@ -94,16 +92,23 @@ def bench(
 
     Example: calfnet bench yolov8n best.safetensors --camera 1920x1080
     """
+    if bool(models) == bool(sweep) or (sweep and camera):
+        raise click.UsageError("Give models, or else --sweep, whose data sets the frame's shape.")
+    if sweep:
+        from calfnet.cli.sweep import summarise
+        from calfnet.sweep.finalists import choose_here
+
+        emit(*summarise(choose_here(sweep, runtime, threads)), as_json)
+        return
+
     import torch
 
-    from calfnet.deploy.latency import time_model
-    from calfnet.progress import progress
+    from calfnet.deploy.latency import time_models
     from calfnet.store.registry import resolve_model
 
     threads = threads or torch.get_num_threads()
-    rows = [
-        {"model": model, **time_model(resolve_model(model), runtime, camera, threads, seconds)}
-        for model in progress(models, "timing")
-    ]
+    paths = [resolve_model(model) for model in models]
+    timed = time_models(paths, runtime or "onnx", camera, threads, seconds)
+    rows = [{"model": model, **row} for model, row in zip(models, timed, strict=True)]
     text = table(list(rows[0]), [list(row.values()) for row in rows])
     emit({"threads": threads, "models": rows}, text, as_json)

@@ -1,12 +1,14 @@
 """Options that several commands share."""
 
 import tempfile
+import typing
 from pathlib import Path
 from typing import Any
 
 import click
 
 from calfnet.errors import CalfnetError
+from calfnet.pruning.settings import Runtime
 
 SPLITS = click.Choice(["train", "val", "test"])
 set_option = click.option(
@@ -15,6 +17,16 @@ set_option = click.option(
 recipe_option = click.option(
     "--recipe", metavar="NAME|FILE", help="demo, default, paper, mounting or a YAML file."
 )
+POSITIVE = click.FloatRange(0, min_open=True)
+max_gflops_option = click.option("--max-gflops", type=POSITIVE, help="A budget, at 640 x 640.")
+max_latency_option = click.option(
+    "--max-latency-ms", type=POSITIVE, help="A budget for one frame in --runtime, on this machine."
+)
+
+
+def runtime_option(text: str) -> Any:
+    choices = click.Choice(typing.get_args(Runtime))
+    return click.option("--runtime", type=choices, help=f"{text} Default: onnx.")
 
 
 def data_option(required: bool = True) -> Any:

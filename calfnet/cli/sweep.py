@@ -6,13 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from calfnet.cli.options import data_option, recipe_option, set_option
+from calfnet.cli.options import (
+    POSITIVE,
+    data_option,
+    max_gflops_option,
+    max_latency_option,
+    recipe_option,
+    runtime_option,
+    set_option,
+)
 from calfnet.cli.output import emit, json_option, table
 from calfnet.errors import CalfnetError
 
 if TYPE_CHECKING:
-    from calfnet.sweep.pipeline import Sweep
     from calfnet.sweep.recipe import Recipe
+    from calfnet.sweep.result import Sweep
     from calfnet.sweep.trial import Trial
 
 COLUMNS = {
@@ -24,7 +32,15 @@ COLUMNS = {
     "val_map50": "val mAP50",
     "val_map50_95": "val mAP50-95",
     "test_map50": "test mAP50",
-    "latency_ms": "ONNX ms",
+    "latency_ms": "ms",
+    "front": "front",
+}
+# Options that are short for `--set`.
+SETTINGS = {
+    "runtime": "best.runtime",
+    "max_latency_ms": "best.max_latency_ms",
+    "max_gflops": "best.max_gflops",
+    "max_minutes": "max_minutes",
 }
 
 
@@ -36,13 +52,17 @@ COLUMNS = {
     "--model", help="An architecture, or a trained model to prune with no dense training."
 )
 @click.option("--weights", help="Pretrained weights to start dense training from.")
+@runtime_option("What models are timed in, and their widths aligned for.")
+@max_latency_option
+@max_gflops_option
+@click.option("--max-minutes", type=POSITIVE, help="Then stop, and choose the best so far.")
 @set_option
 @click.option("--dry-run", is_flag=True, help="Print the stages and their epochs, and stop.")
 @json_option
 def sweep(
     recipe: str | None, assignments: list[str], dry_run: bool, as_json: bool, **options: str | None
 ) -> None:
-    """Search for the smallest model that keeps its accuracy. Run it again to resume.
+    """Search for the fastest model that keeps its accuracy. Run it again to resume.
 
     With no --recipe or --data, it runs calfnet.yaml if this folder has one, else the demo.
 
@@ -53,7 +73,8 @@ def sweep(
     from calfnet.sweep.recipe import DEMO_DATA
 
     source = choose_recipe(recipe, options["data"])
-    settings = load_recipe(source, assignments, **options)
+    short = [f"{key}={value}" for name, key in SETTINGS.items() if (value := options.pop(name))]
+    settings = load_recipe(source, [*assignments, *short], **options)
     say(f"Recipe: {source}" + ", on the synthetic pen" * (settings.data == DEMO_DATA))
     if dry_run:
         _show_plan(settings, as_json)
@@ -63,7 +84,7 @@ def sweep(
     from calfnet.sweep.pipeline import run_sweep
 
     result = run_sweep(settings)
-    summary, text = _summary(result)
+    summary, text = summarise(result)
     refusal = None
     if result.best and (settings.promote or (settings.data == DEMO_DATA and not settings.task)):
         try:
@@ -81,33 +102,39 @@ def sweep(
 
 def _show_plan(recipe: "Recipe", as_json: bool) -> None:
     from calfnet.models.architectures import is_architecture
+    from calfnet.sweep.recipe import DENSE
 
     search = recipe.search
+    candidates = search.candidates()
     stages = [
         ("dense", int(is_architecture(recipe.model)), recipe.dense.epochs),
-        ("sparsity", len(search.sparse_parents()), recipe.sparse.epochs),
+        ("sparsity", len({each.parent for each in candidates} - {DENSE}), recipe.sparse.epochs),
+        *[("screen", len(candidates), 0)] * search.screens,
         (
             "prune and fine-tune",
-            min(search.trials, len(search.candidates())),
+            min(search.trials, len(candidates)),
             recipe.finetune.epochs,
         ),
     ]
     total = sum(trials * epochs for _, trials, epochs in stages)
     plan = [dict(zip(("stage", "trials", "epochs"), stage, strict=True)) for stage in stages]
     choices = (
-        f"{key} {', '.join(map(str, getattr(search, key)))}" for key in ("sp", "sr", "method")
+        f"{key} {', '.join(map(str, getattr(search, key)))}"
+        for key in ("sp", "sr", "method", "drop")
     )
     text = [table(["stage", "trials", "epochs each"], stages), *choices, f"{total} epochs at most."]
     emit({"stages": plan, "epochs": total, "settings": asdict(recipe)}, "\n".join(text), as_json)
 
 
-def _summary(result: "Sweep") -> tuple[dict[str, Any], str]:
+def summarise(result: "Sweep") -> tuple[dict[str, Any], str]:
+    """For programs, every trial. For people, the screened ones only if they are finalists."""
     dense = result.trials[0].metrics["gflops"]
 
     def row(trial: "Trial") -> dict[str, Any]:
         chosen = trial.candidate._asdict() if trial.candidate else {"sr": trial.stage.sr}
         speedup = dense / trial.metrics["gflops"] if trial.output else None
-        labels = {"name": trial.name, "stage": trial.kind, "state": trial.state}
+        labels = {"name": trial.name, "stage": trial.stage.kind, "state": trial.state}
+        chosen["front"] = trial.name in result.front
         return {**labels, "reason": trial.reason, **chosen, "speedup": speedup, **trial.metrics}
 
     rows = [row(trial) for trial in result.trials]
@@ -119,9 +146,15 @@ def _summary(result: "Sweep") -> tuple[dict[str, Any], str]:
         "best": result.best and {**row(result.best), "weights": result.weights},
         "trials": rows,
     }
+    shown = [
+        [{**each, "front": "yes" if each["front"] else None}.get(key) for key in COLUMNS]
+        for each in rows
+        if each["stage"] != "screened" or "finalist" in each
+    ]
     lines = [
         f"Sweep {result.name}" + ", on synthetic data" * result.synthetic,
-        table(list(COLUMNS.values()), [[each.get(key) for key in COLUMNS] for each in rows]),
+        table(list(COLUMNS.values()), shown),
+        f"Timed in {result.goal.runtime} on {result.device}.",
         result.verdict,
         *([f"Weights: {result.weights}"] if result.weights else []),
         f"Runs: {result.url or 'calfnet ui'}",

@@ -1,16 +1,23 @@
 """`calfnet train` and `prune`: one model, on this machine."""
 
 import typing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from calfnet.cli.options import check_output, data_option, out_option
+from calfnet.cli.options import (
+    check_output,
+    data_option,
+    max_gflops_option,
+    max_latency_option,
+    out_option,
+    runtime_option,
+)
 from calfnet.cli.output import emit, json_option
-from calfnet.pruning.settings import Cut, Method, Scope
-from calfnet.training.settings import FINE_TUNING_RATE, Training
+from calfnet.pruning.settings import ALIGNMENT, NOTHING, Cut, Method, Runtime, Scope, parts_of
+from calfnet.training.settings import ADAPTING, FINE_TUNING_RATE, Training
 
 if TYPE_CHECKING:
     from calfnet.data.dataset import Dataset
@@ -65,20 +72,29 @@ def train(
     check_output(out, model, weights)
     dataset = resolve_dataset(data)
     start = starting_model(model, weights, dataset.classes, imgsz, settings.seed)
-    _train_and_save(start, dataset, settings, sr, out, as_json)
+    _save(_trained(start, dataset, settings, sr), dataset, out, as_json)
 
 
 @click.command()
 @click.argument("model")
 @data_option()
-@click.option("--sp", type=float, required=True, help="The model's FLOPs over the pruned one's.")
+@click.option("--sp", type=float, help="The model's FLOPs over the pruned one's.")
+@max_gflops_option
+@max_latency_option
+@runtime_option("What the latency is measured in, and the widths aligned for.")
+@click.option("--drop", default=NOTHING, help="Scales and blocks to remove, as in P2 or P2+blocks.")
 @click.option(
-    "--method", type=click.Choice(typing.get_args(Method)), default=Cut.method, show_default=True
+    "--method",
+    type=click.Choice(typing.get_args(Method)),
+    default="reconstruction",
+    show_default=True,
 )
 @click.option(
     "--scope", type=click.Choice(typing.get_args(Scope)), default=Cut.scope, show_default=True
 )
-@click.option("--round", default=Cut.round, show_default=True, help="Widths are multiples of this.")
+@click.option(
+    "--round", type=int, help="Widths are multiples of this. Default: 8, or what suits --runtime."
+)
 @click.option("--min-width", type=int, help="The fewest channels a layer. Default: --round.")
 @click.option("--refit/--no-refit", default=Cut.refit, help="Repair the cut by least squares.")
 @click.option("--epochs", default=30, show_default=True, help="Of fine-tuning; 0 for none.")
@@ -89,6 +105,11 @@ def train(
 def prune(
     model: str,
     data: str,
+    sp: float | None,
+    max_gflops: float | None,
+    max_latency_ms: float | None,
+    runtime: Runtime | None,
+    drop: str,
     epochs: int,
     batch: int,
     seed: int,
@@ -96,46 +117,56 @@ def prune(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Prune a trained model, refit it and fine-tune it.
+    """Prune a trained model, refit it and fine-tune it. The cut meets all budgets that are given.
 
     Example: calfnet prune dense.safetensors --data barn/data.yaml --sp 3 --out small.safetensors
     """
+    if not (sp is not None or max_gflops or max_latency_ms):
+        raise click.UsageError("Give --sp, --max-gflops or --max-latency-ms.")
+    from calfnet.deploy.latency import cut_within
+    from calfnet.models.detector import size_of
     from calfnet.progress import say
-    from calfnet.pruning.groups import whole_blocks
-    from calfnet.pruning.prune import Pruner
+    from calfnet.pruning.groups import say_whole_blocks
+    from calfnet.pruning.prune import Pruner, outline
     from calfnet.store.datasets import resolve_dataset
     from calfnet.store.starting import starting_model
 
-    cut = Cut(**options | {"min_width": options["min_width"] or options["round"]})
+    if options["round"] is None:
+        is_timed = runtime or max_latency_ms
+        options["round"] = ALIGNMENT[runtime or "onnx"] if is_timed else Cut.round
+    options["min_width"] = options["min_width"] or options["round"]
+    cut = Cut(sp=1 if sp is None else sp, **options)
     settings = Training(epochs=epochs, batch=batch, seed=seed, learning_rate=FINE_TUNING_RATE)
     check_output(out, model)
     dataset = resolve_dataset(data)
     parent = starting_model(model, None, dataset.classes, None, seed)
-    if whole := whole_blocks(parent.network):
-        say(f"These blocks cannot be cut, and stay whole: {', '.join(whole)}.")
-    pruner = Pruner(parent, dataset.split("train"), seed)
-    pruner.check(cut)
-    say(f"Cutting to sp {cut.sp:g} with {cut.method}" + ", and refitting" * cut.refit)
+    say_whole_blocks(parent.network)
+    gflops, images = size_of(parent)["gflops"], dataset.split("train")
+    cut = replace(cut, sp=max(cut.sp, gflops / (max_gflops or gflops)), of_gflops=gflops)
+    outline(parent, drop).check(cut)
+    if parts_of(drop):
+        say(f"Dropping {drop}, and training the rest to do without")
+        shallower = Pruner(parent, images, seed).shallower(drop)
+        parent = _trained(shallower, dataset, replace(ADAPTING, batch=batch, seed=seed), 0)
+    pruner = Pruner(parent, images, seed)
+    if max_latency_ms:
+        cut = cut_within(pruner, cut, max_latency_ms, runtime or "onnx")
+    say(f"Cutting to sp {cut.sp:.3g} with {cut.method}" + ", and refitting" * cut.refit)
     pruned = pruner.prune(cut)
     del pruner  # It holds the calibration images.
-    _train_and_save(pruned, dataset, settings, 0, out, as_json)
+    _save(_trained(pruned, dataset, settings, 0), dataset, out, as_json)
 
 
-def _train_and_save(
-    start: "Detector", dataset: "Dataset", settings: Training, sr: float, out: Path, as_json: bool
-) -> None:
+def _trained(start: "Detector", dataset: "Dataset", settings: Training, sr: float) -> "Detector":
     from calfnet.environment import home
-    from calfnet.evaluation.accuracy import evaluate
-    from calfnet.evaluation.predictor import torch_predictor
-    from calfnet.models.detector import size_of
-    from calfnet.models.weights import save_detector, weights_digest
+    from calfnet.models.weights import weights_digest
     from calfnet.progress import say
     from calfnet.store.objects import FolderStore
     from calfnet.sweep.shelf import Shelf
     from calfnet.sweep.stages import Stage
     from calfnet.training import loop
     from calfnet.training.progress import epoch_line
-    from calfnet.training.sparsity import Sparsity, near_zero_share
+    from calfnet.training.sparsity import Sparsity
 
     parent = weights_digest(start)
     key = Stage(dataset=dataset.version, parent=parent, training=settings, sr=sr).key
@@ -153,8 +184,18 @@ def _train_and_save(
         checkpoints=shelf.checkpoints(key),
         report=report,
     )
-    save_detector(detector, out)
     shelf.drop_checkpoint(key)
+    return detector
+
+
+def _save(detector: "Detector", dataset: "Dataset", out: Path, as_json: bool) -> None:
+    from calfnet.evaluation.accuracy import evaluate
+    from calfnet.evaluation.predictor import torch_predictor
+    from calfnet.models.detector import size_of
+    from calfnet.models.weights import save_detector
+    from calfnet.training.sparsity import near_zero_share
+
+    save_detector(detector, out)
     scores = evaluate(torch_predictor(detector), dataset.split("val"), dataset.classes)
     size = size_of(detector)
     result = {"path": out, **size, **asdict(scores), "train_images": len(dataset.split("train"))}

@@ -10,6 +10,7 @@ from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.models.faster_blocks import MultiScaleAttention, PartialConv
 from calfnet.models.outputs import RawOutputs
+from calfnet.progress import say
 
 # These reshape or split their channels by a stored width, so they cannot be cut.
 WHOLE_BLOCKS = (PSABlock, ABlock, PartialConv, MultiScaleAttention)
@@ -97,6 +98,11 @@ def _from_narrowest(
         return coupled
     channels = list(range(root.out_channels))
     return graph.get_pruning_group(root, torch_pruning.prune_conv_out_channels, channels)
+
+
+def say_whole_blocks(network: DetectionModel) -> None:
+    if whole := whole_blocks(network):
+        say(f"These blocks cannot be cut, and stay whole: {', '.join(whole)}.")
 
 
 def whole_blocks(network: DetectionModel) -> list[str]:

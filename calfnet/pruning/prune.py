@@ -13,6 +13,7 @@ from calfnet.errors import CalfnetError
 from calfnet.hardware import best_device
 from calfnet.models.blocks import load_resized
 from calfnet.models.detector import Detector, size_of
+from calfnet.progress import say
 from calfnet.pruning.budget import choose_widths, narrowest
 from calfnet.pruning.calibration import Calibration, calibrate
 from calfnet.pruning.costs import Costs
@@ -22,6 +23,7 @@ from calfnet.pruning.layers import without_blocks, without_detours, without_scal
 from calfnet.pruning.refit import refit
 from calfnet.pruning.settings import Cut, Method, parts_of
 
+TOLERANCE = 1.03
 IMPORTANCE = {
     "lamp": torch_pruning.importance.LAMPImportance,
     "slim": torch_pruning.importance.BNScaleImportance,
@@ -58,7 +60,7 @@ class Pruner:
     def most_sp(self, cut: Cut) -> float:
         """The largest sp that the cut's minimum widths allow."""
         least = self.costs.flops(narrowest(self.costs, cut.min_width, cut.round))
-        return self.flops / (least + self.fixed_flops)
+        return self._flops_before(cut) / (least + self.fixed_flops)
 
     def check(self, cut: Cut) -> None:
         """Refuse an sp that cannot be reached."""
@@ -100,8 +102,13 @@ class Pruner:
         """The parent, cut down to `cut.sp`."""
         self.check(cut)
         scores = self.scores(cut.method)
-        budget = self.flops / cut.sp - self.fixed_flops
+        budget = self._flops_before(cut) / cut.sp - self.fixed_flops
         widths = choose_widths(scores, self.costs, budget, cut.scope, cut.min_width, cut.round)
+        reached = self._flops_before(cut) / (self.costs.flops(widths) + self.fixed_flops)
+        if reached > TOLERANCE * cut.sp:
+            is_whole = (widths == self.costs.full).all()
+            cause = "the dropped layers" if is_whole else f"widths in multiples of {cut.round}"
+            say(f"The cut is at sp {reached:.2f}, and not {cut.sp:g}, because of {cause}.")
 
         state = self.network.state_dict()
         inputs: dict[str, Tensor] = {}
@@ -125,3 +132,12 @@ class Pruner:
         if cut.refit:
             refit(detector.network, self.calibration, outputs)
         return detector
+
+    def _flops_before(self, cut: Cut) -> float:
+        return cut.of_gflops * 1e9 if cut.of_gflops else self.flops
+
+
+def outline(parent: Detector, drop: str) -> Pruner:
+    """A pruner of the parent without the scales in `drop`, to tell what sp is within reach."""
+    scales = parts_of(drop) - {"blocks"}
+    return Pruner(without_detours(without_scales(parent, scales)) if scales else parent)

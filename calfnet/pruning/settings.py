@@ -9,7 +9,10 @@ from calfnet.errors import CalfnetError, check_ranges
 
 Method = Literal["lamp", "slim", "depgraph", "random", "reconstruction"]
 Scope = Literal["layer", "global"]
+Runtime = Literal["onnx", "openvino", "engine", "torch"]
 NOTHING = "none"
+# ONNX Runtime and OpenVINO pad channels to 16 with AVX-512, and reorder maps to join other widths.
+ALIGNMENT: dict[Runtime, int] = {"onnx": 16, "openvino": 16, "engine": 8, "torch": 8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,8 @@ class Cut:
     """Widths are multiples of this, which runtimes have fast kernels for."""
     min_width: int = 8
     refit: bool = True
+    of_gflops: float | None = None
+    """What sp is counted from, if not the parent: an ancestor that had more layers."""
 
     def __post_init__(self) -> None:
         check_ranges(self, 1, math.inf, "sp", "round", "min_width")

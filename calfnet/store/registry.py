@@ -25,7 +25,7 @@ def promote(sweep: str | None = None, force: bool = False) -> Promotion:
     """
     tracker = connect_tracking()
     with tracker.explained():
-        run = _find_sweep(tracker, sweep)
+        run = find_sweep(tracker, sweep)
         from calfnet.store.candidate import fetch_candidate, register, vet
 
         with fetch_candidate(tracker, run) as candidate:
@@ -68,7 +68,7 @@ def fetch_report(sweep: str | None = None) -> bytes:
     """The HTML report of a sweep, by default of the latest finished."""
     tracker = connect_tracking()
     with tracker.explained(), tempfile.TemporaryDirectory() as folder:
-        run = _find_sweep(tracker, sweep).info
+        run = find_sweep(tracker, sweep).info
         if run.status != "FINISHED":
             raise CalfnetError(f"the sweep {run.run_name} is {run.status}, so it has no report.")
         return Path(
@@ -96,7 +96,8 @@ def resolve_model(address: str) -> Path:
         return versions.weights_of(tracker, version)
 
 
-def _find_sweep(tracker: Tracker, name: str | None) -> Any:
+def find_sweep(tracker: Tracker, name: str | None) -> Any:
+    """A sweep's parent run, by its name or id, or else the latest finished."""
     experiment = tracker.client.get_experiment_by_name(EXPERIMENT)
     condition = "tags.`calfnet.kind` = 'sweep'"
     sweeps = list(tracker.search(experiment.experiment_id, condition)) if experiment else []

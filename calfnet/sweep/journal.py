@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +14,7 @@ from calfnet.progress import say
 from calfnet.store.tracking import EXPERIMENT, Run, Status, Tracker
 from calfnet.sweep.recipe import Candidate
 from calfnet.sweep.shelf import Shelf
+from calfnet.sweep.stages import digest_of
 from calfnet.sweep.trial import State, Trial
 from calfnet.training.loop import Metrics
 from calfnet.training.progress import epoch_line
@@ -36,8 +37,14 @@ class Journal:
     ) -> None:
         self.tracker, self.shelf, self.tags = tracker, shelf, tags
         self._state_key = f"sweeps/{key}.json"
-        self._state = shelf.read(self._state_key) or {"candidates": [], "stopped": {}}
-        self.run = tracker.open_run(EXPERIMENT, key, name, params=flat(params), tags=tags)
+        self._state = shelf.read(self._state_key) or {
+            "candidates": [],
+            "stopped": {},
+            "timings": {},
+            "result": None,
+        }
+        own = {**tags, "calfnet.key": key}
+        self.run = tracker.open_run(EXPERIMENT, key, name, params=flat(params), tags=own)
         self._runs: dict[str, Run] = {}
         self._logged: dict[str, set[float]] = defaultdict(set)
         self._spoke: dict[str, float] = {}
@@ -56,23 +63,38 @@ class Journal:
             )
         return trial
 
+    @property
+    def result(self) -> dict[str, Any] | None:
+        """What `conclude` was last given."""
+        return self._state["result"]
+
+    def timings(self, trials: Sequence[Trial]) -> list[float] | None:
+        """The milliseconds of these trials, if they have been timed side by side before."""
+        return self._state["timings"].get(digest_of([trial.weights for trial in trials]))
+
+    def keep_timings(self, trials: Sequence[Trial], milliseconds: Sequence[float]) -> None:
+        self._state["timings"][digest_of([trial.weights for trial in trials])] = milliseconds
+        self.shelf.write(self._state_key, self._state)
+
     def run_of(self, trial: Trial) -> Run:
         return self._runs[trial.name]
 
     def began(self, trial: Trial) -> None:
         stage = trial.stage
         params: dict[str, Any] = {
-            "stage": trial.kind,
+            "stage": stage.kind,
             "dataset": stage.dataset,
             "parent_weights": stage.parent,
         }
         params |= asdict(stage.training) | (asdict(stage.cut) if stage.cut else {"sp": 1})
-        params["sr"] = (trial.candidate or stage).sr
-        tags = {**self.tags, "calfnet.kind": trial.kind}
+        params |= {
+            name: getattr(trial.candidate or stage, name) for name in ("sr", "drop", "imgsz")
+        }
+        tags = {**self.tags, "calfnet.kind": stage.kind}
         self._runs[trial.name] = self.tracker.open_run(
             EXPERIMENT, trial.name + stage.key, trial.name, self.run, flat(params), tags
         )
-        if trial.candidate and trial.candidate not in self.earlier_candidates():
+        if stage.kind == "pruned" and trial.candidate not in [None, *self.earlier_candidates()]:
             self._state["candidates"].append(trial.candidate)
             self.shelf.write(self._state_key, self._state)
 
@@ -118,11 +140,17 @@ class Journal:
             (path := Path(folder, name)).write_text(text, "utf-8", newline="")
             self.run.log_file(path)
 
-    def conclude(self, dense: Trial, best: Trial | None, verdict: str) -> None:
-        """Record on the parent run what `calfnet promote` reads."""
+    def conclude(
+        self, finalists: Sequence[Trial], best: Trial | None, verdict: str, result: dict[str, Any]
+    ) -> None:
+        """Record what `calfnet promote` and `bench` read. The first finalist is the dense one."""
+        self._state["result"] = result
+        self.shelf.write(self._state_key, self._state)
+        for trial in finalists:
+            self.run_of(trial).set_tags({"calfnet.best": trial is best})
         self.run.set_tags(
             {
-                "calfnet.dense_run": self.run_of(dense).id,
+                "calfnet.dense_run": self.run_of(finalists[0]).id,
                 "calfnet.best_run": self.run_of(best).id if best else "",
                 "calfnet.verdict": verdict,
                 "mlflow.note.content": verdict,
@@ -130,7 +158,6 @@ class Journal:
         )
         if best:
             self.run.log_metrics({f"best_{k}": v for k, v in best.metrics.items() if "/" not in k})
-            self.run_of(best).set_tags({"calfnet.best": True})
 
     @contextmanager
     def closing(self) -> Iterator[None]:

@@ -4,10 +4,10 @@ import itertools
 import math
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from calfnet.errors import CalfnetError, check_ranges
-from calfnet.pruning.settings import Cut, Method, Scope
+from calfnet.pruning.settings import NOTHING, Cut, Method, Runtime, Scope, parts_of
 from calfnet.training.settings import Training
 
 # As `data`, this stands for the generated pen.
@@ -20,77 +20,111 @@ class Candidate(NamedTuple):
     sp: float
     sr: float
     method: Method
+    drop: str = NOTHING
+    imgsz: int = 0
+    """At 0, the dense model's."""
 
     @property
     def name(self) -> str:
-        return f"{self.method}-sp{self.sp:g}-sr{self.sr:g}"
+        return f"{self.method}-sp{self.sp:g}-sr{self.sr:g}{self.parent.shape}"
 
     @property
     def parent(self) -> "Parent":
-        return Parent(self.sr, grouped=self.sr > 0 and self.method == "depgraph")
+        return Parent(self.sr, self.sr > 0 and self.method == "depgraph", self.drop, self.imgsz)
 
 
 class Parent(NamedTuple):
-    """The model that a candidate is cut from. At sr 0 it is the dense one."""
+    """The model that a candidate is cut from: the dense one, changed so and trained on."""
 
     sr: float
     grouped: bool
     """Whether it trains with DepGraph's group penalty rather than L1 on BatchNorm scales."""
+    drop: str = NOTHING
+    imgsz: int = 0
+
+    @property
+    def shape(self) -> str:
+        return f"-no-{self.drop}" * (self.drop != NOTHING) + f"-{self.imgsz}px" * bool(self.imgsz)
 
     @property
     def name(self) -> str:
-        return f"sparse-sr{self.sr:g}" + "-grouped" * self.grouped
+        return f"sparse-sr{self.sr:g}" + "-grouped" * self.grouped + self.shape
+
+
+DENSE = Parent(0, False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
     """The values that Optuna chooses among, and how each candidate is cut."""
 
-    sp: tuple[float, ...]
+    sp: tuple[float, ...] = (2, 3, 4.5, 6.5, 9, 13)
+    """By default, those of these that the model can reach."""
     sr: tuple[float, ...]
     method: tuple[Method, ...]
     trials: int
-    """How many candidates are tried. With no more candidates than this, all are."""
+    """How many candidates are fine-tuned, at most."""
+    drop: tuple[str, ...] = (NOTHING,)
+    imgsz: tuple[int, ...] = ()
+    """Input sizes to try beside the dense model's."""
     scope: Scope = Cut.scope
     scope_of: dict[Method, Scope] = field(default_factory=dict)
     """Methods whose scope is not `scope`."""
-    round: int = Cut.round
+    round: int | None = None
+    """By default, what suits the runtime."""
     min_width: int = Cut.min_width
     refit: bool = Cut.refit
+    screen: bool = True
+    """Score every candidate by its cut and refit, and fine-tune only those that could win."""
+    first_epochs: int = 10
+    """With screening, the first length of sparsity training. It grows up to `sparse.epochs`."""
     early_stopping: bool = True
     """Stop trials that fall behind others of like cost."""
 
     def __post_init__(self) -> None:
-        check_ranges(self, 1, math.inf, "trials")
+        check_ranges(self, 1, math.inf, "trials", "first_epochs")
         if not self.candidates():
-            raise CalfnetError("search.sp, search.sr and search.method each need a value.")
+            raise CalfnetError(
+                "search.sp, search.sr, search.method and search.drop each need a value."
+            )
         for candidate in self.candidates():
             check_ranges(candidate, 0, 1, "sr")
+            check_ranges(candidate, 64, 4096, *["imgsz"] * bool(candidate.imgsz))
+            parts_of(candidate.drop)
             self.cut(candidate)
 
-    def candidates(self) -> list[Candidate]:
-        points = itertools.product(self.sp, self.sr, self.method)
-        return sorted({Candidate(*point) for point in points})
+    @property
+    def screens(self) -> bool:
+        """A cut that is not refitted scores near zero, whatever its promise."""
+        return self.screen and self.refit
 
-    def sparse_parents(self) -> list[Parent]:
-        return sorted({candidate.parent for candidate in self.candidates() if candidate.sr})
+    def candidates(self) -> list[Candidate]:
+        points = itertools.product(self.sp, self.sr, self.method, self.drop, {0, *self.imgsz})
+        return sorted({Candidate(*point) for point in points})
 
     def cut(self, candidate: Candidate) -> Cut:
         return Cut(
             sp=candidate.sp,
             method=candidate.method,
             scope=self.scope_of.get(candidate.method, self.scope),
-            round=self.round,
+            round=Cut.round if self.round is None else self.round,
             min_width=self.min_width,
             refit=self.refit,
         )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Margins:
-    """How far below the dense parent's validation mAP50 a model may fall and still qualify."""
+class Goal:
+    """What is minimised, the budgets, and how far below the dense parent a qualifier may score."""
 
+    objective: Literal["latency", "gflops"] = "latency"
+    runtime: Runtime = "onnx"
+    threads: int | None = None
+    """What models are timed with. By default, every core."""
+    max_latency_ms: float | None = None
+    max_gflops: float | None = None
     max_drop: float = 0.01
+    """Of validation mAP50. mAP50-95 may fall twice as far."""
     max_class_drop: float = 0.10
     max_slice_drop: float = 0.03
     min_slice_images: int = 50
@@ -98,6 +132,17 @@ class Margins:
 
     def __post_init__(self) -> None:
         check_ranges(self, 0, 1, "max_drop", "max_class_drop", "max_slice_drop")
+        limits = ("threads", "max_latency_ms", "max_gflops")
+        check_ranges(self, 1e-3, math.inf, *(n for n in limits if getattr(self, n) is not None))
+
+    @property
+    def cost(self) -> str:
+        """The metric that is minimised."""
+        return "latency_ms" if self.objective == "latency" else "gflops"
+
+    @property
+    def is_timed(self) -> bool:
+        return self.objective == "latency" or bool(self.max_latency_ms)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,11 +197,14 @@ class Recipe:
     sparse: Training
     finetune: Training
     search: Search
-    best: Margins = field(default_factory=Margins)
+    best: Goal = field(default_factory=Goal)
     compare: Comparison = field(default_factory=Comparison)
     resources: Resources = field(default_factory=Resources)
     promote: bool = False
+    max_minutes: float | None = None
+    """Past this, trials other than the dense one are stopped, and the best so far is chosen."""
 
     def __post_init__(self) -> None:
+        check_ranges(self, 1e-3, math.inf, *["max_minutes"] * (self.max_minutes is not None))
         if self.task and not re.fullmatch(r"[\w.-]{1,200}", self.task):
             raise CalfnetError(f"task is {self.task!r}, but takes letters, digits, - _ and . only.")

@@ -1,5 +1,6 @@
 """A sweep's report: which model to ship, and the evidence."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,55 +12,50 @@ from calfnet.evaluation.pages import Mark, chart, embedded, photo, render
 from calfnet.evaluation.predictor import detect, torch_predictor
 from calfnet.models.detector import Detector
 from calfnet.models.weights import widths_of
-from calfnet.sweep.ranking import best_of, front, shortfalls, verdict
-from calfnet.sweep.recipe import Margins
+from calfnet.pruning.layers import scale_names
+from calfnet.sweep.ranking import accuracy, shortfalls
+from calfnet.sweep.recipe import Goal
+from calfnet.sweep.result import Sweep
 from calfnet.sweep.shelf import Shelf
 from calfnet.sweep.trial import Trial
 
 SAMPLES = 6
 
 
-def report_page(
-    name: str, trials: Sequence[Trial], margins: Margins, dataset: Dataset, shelf: Shelf
-) -> str:
-    """`trials` starts with the dense one. With no qualifier, the nearest miss is examined."""
-    dense, pruned = trials[0], [trial for trial in trials if trial.candidate]
-    best = best_of(pruned, dense.metrics, margins)
-    shown = best or next(reversed(front(pruned)), None)
+def report_page(sweep: Sweep, dataset: Dataset, shelf: Shelf) -> str:
+    """With no qualifier, the nearest miss is examined."""
+    dense, *pruned = sweep.finalists
+    shown = sweep.best or max(pruned, key=accuracy, default=None)
     details = {}
     if shown:
         detector = shelf.detector(shown.weights)
         details = {
-            "parts": _parts(shown, dense, margins, dataset),
+            "parts": _parts(shown, dense, sweep.goal, dataset),
             "channels": _channels(shelf.detector(dense.weights), detector),
             "samples": _samples(detector, shown.metrics["val_threshold"], dataset),
         }
     return render(
         "sweep.html",
-        title=f"Sweep {name}",
+        title=f"Sweep {sweep.name}",
         synthetic=dataset.synthetic,
-        verdict=verdict(pruned, dense.metrics, margins, dataset.classes),
-        trials=trials,
+        sweep=sweep,
         dense=dense,
-        best=best,
+        best=sweep.best,
         shown=shown,
-        front=_front([trial for trial in trials if "latency_ms" in trial.metrics], best, margins),
-        grid=_grid(pruned),
-        min_slice_images=margins.min_slice_images,
+        front=_front(sweep.finalists, sweep.best, sweep.goal),
+        grid=_grid(sweep.trials),
         **details,
     )
 
 
-def _front(finalists: Sequence[Trial], best: Trial | None, margins: Margins) -> str:
+def _front(finalists: Sequence[Trial], best: Trial | None, goal: Goal) -> str:
     axes = chart("milliseconds a frame", "validation mAP50")
-    least = 100 * (finalists[0].metrics["val_map50"] - margins.max_drop)
+    least = 100 * (finalists[0].metrics["val_map50"] - goal.max_drop)
     axes.axhline(least, color="grey", linestyle="--", linewidth=1, label="the least that qualifies")
     for trial in finalists:
         point = trial.metrics["latency_ms"], 100 * trial.metrics["val_map50"]
         axes.plot(*point, "o", color="tab:green" if trial is best else "tab:blue")
-        text = (
-            f"sp {trial.candidate.sp:g}, sr {trial.candidate.sr:g}" if trial.candidate else "dense"
-        )
+        text = f"sp {trial.candidate.sp:.3g}" if trial.candidate else "dense"
         axes.annotate(text, point, (0, 6), textcoords="offset points", ha="center", size=8)
     axes.margins(0.18)
     axes.set_xlim(left=0)
@@ -72,19 +68,20 @@ def _grid(trials: Sequence[Trial]) -> str:
     points = [(trial.candidate, trial) for trial in trials if trial.candidate]
     speedups, rates = (sorted({point[axis] for point, _ in points}) for axis in (0, 1))
     scores = np.full((len(rates), len(speedups)), np.nan)
-    for (sp, sr, _), trial in points:
+    for (sp, sr, *_), trial in points:
         if trial.output:
             cell = rates.index(sr), speedups.index(sp)
             scores[cell] = np.fmax(scores[cell], 100 * trial.metrics["val_map50"])
-    axes.imshow(scores, "Greens", aspect="auto", origin="lower", alpha=0.55)
+    if points:
+        axes.imshow(scores, "Greens", aspect="auto", origin="lower", alpha=0.55)
     for row, column in np.argwhere(np.isfinite(scores)):
         axes.text(column, row, f"{scores[row, column]:.1f}", ha="center", va="center", size=9)
-    axes.set_xticks(range(len(speedups)), [f"{sp:g}" for sp in speedups])
+    axes.set_xticks(range(len(speedups)), [f"{sp:.3g}" for sp in speedups])
     axes.set_yticks(range(len(rates)), [f"{sr:g}" for sr in rates])
     return embedded(axes)
 
 
-def _parts(trial: Trial, dense: Trial, margins: Margins, dataset: Dataset) -> list[dict[str, Any]]:
+def _parts(trial: Trial, dense: Trial, goal: Goal, dataset: Dataset) -> list[dict[str, Any]]:
     images = dataset.split("val")
     parts = {"val_map50": ("all", len(images))}
     for label, name in enumerate(dataset.classes):
@@ -93,7 +90,7 @@ def _parts(trial: Trial, dense: Trial, margins: Margins, dataset: Dataset) -> li
     for key, value in dense.metrics.items():
         if key.startswith("val_images/"):
             parts[key.replace("images", "map50", 1)] = (key.partition("/")[2], int(value))
-    misses = shortfalls(trial.metrics, dense.metrics, margins)
+    misses = shortfalls(trial.metrics, dense.metrics, goal)
     return [
         {
             "name": name,
@@ -109,15 +106,25 @@ def _parts(trial: Trial, dense: Trial, margins: Margins, dataset: Dataset) -> li
 
 def _channels(dense: Detector, pruned: Detector) -> str:
     axes = chart("layer", "channels", (10.5, 2.8))
-    for detector, label, colour in ((dense, "dense", "lightgrey"), (pruned, "pruned", "tab:blue")):
-        widths = widths_of(detector.network)
-        axes.bar(range(len(widths)), list(widths.values()), color=colour, label=label)
-    layers = [name.split(".")[1] for name in widths]
+    full, kept = _widths(dense), _widths(pruned)
+    for widths, label, colour in ((full, "dense", "lightgrey"), (kept, "pruned", "tab:blue")):
+        axes.bar(
+            range(len(full)), [widths.get(name, 0) for name in full], color=colour, label=label
+        )
+    layers = [name.split(".")[1] for name in full]
     starts = {layer: layers.index(layer) for layer in layers}
     axes.set_xticks(list(starts.values()), [*list(starts)[:-1], "head"], size=8)
     axes.margins(x=0.005)
     axes.legend(frameon=False)
     return embedded(axes)
+
+
+def _widths(detector: Detector) -> dict[str, int]:
+    """Detect's towers go by their scale, since dropping one renumbers the others."""
+    scales, head = scale_names(detector.network), len(detector.network.model) - 1
+    tower = re.compile(rf"(?<=^model\.{head}\.cv[23]\.)\d")
+    widths = widths_of(detector.network)
+    return {tower.sub(lambda level: scales[int(level[0])], name): widths[name] for name in widths}
 
 
 def _samples(detector: Detector, threshold: float, dataset: Dataset) -> list[dict[str, Any]]:

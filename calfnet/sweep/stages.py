@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from calfnet.evaluation.predictor import torch_predictor
 from calfnet.models.detector import Detector, size_of
 from calfnet.pruning.group_penalty import group_penalty
 from calfnet.pruning.prune import Pruner
-from calfnet.pruning.settings import Cut
+from calfnet.pruning.settings import NOTHING, Cut
 from calfnet.store.datasets import stage_dataset
 from calfnet.store.objects import Store
 from calfnet.sweep.shelf import Output, Shelf
@@ -30,7 +30,7 @@ STAGE_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """Cut the parent if `cut` says so, then train it, with a penalty if `sr` is above 0."""
+    """Drop layers or cut channels if it says so, then train, with a penalty if `sr` is above 0."""
 
     dataset: str
     """A version in the store."""
@@ -39,7 +39,20 @@ class Stage:
     training: Training
     sr: float = 0.0
     grouped: bool = False
+    drop: str = NOTHING
+    imgsz: int = 0
+    """At 0, the parent's."""
     cut: Cut | None = None
+
+    @property
+    def kind(self) -> str:
+        if self.cut:
+            return "pruned" if self.training.epochs else "screened"
+        return "sparse" if self.sr or self.imgsz or self.drop != NOTHING else "dense"
+
+    def screen(self) -> "Stage":
+        """The same cut and refit, and no training."""
+        return replace(self, training=Training(epochs=0, seed=self.training.seed))
 
     @property
     def key(self) -> str:
@@ -65,12 +78,9 @@ def run_stage(
         history.append(metrics)
         report(metrics)
 
-    if stage.cut:
-        pruner = _pruner(store, stage.dataset, stage.parent, stage.training.seed)
-        detector = pruner.prune(stage.cut)
+    detector = _start_of(stage, shelf)
+    if stage.kind == "pruned":
         record({"epoch": 0, **scores_of(detector, dataset, "val")})
-    else:
-        detector = shelf.detector(stage.parent)
     penalty = group_penalty if stage.grouped else scale_penalty
     detector = train(
         detector,
@@ -94,6 +104,17 @@ def run_stage(
         scales=_histogram(detector),
     )
     shelf.finish(stage.key, output)
+
+
+def _start_of(stage: Stage, shelf: Shelf) -> Detector:
+    if stage.cut and (screened := shelf.output(stage.screen().key)):
+        return shelf.detector(screened.weights)
+    if stage.cut or stage.drop != NOTHING:
+        pruner = _pruner(shelf.store, stage.dataset, stage.parent, stage.training.seed)
+        detector = pruner.prune(stage.cut) if stage.cut else pruner.shallower(stage.drop)
+    else:
+        detector = shelf.detector(stage.parent)
+    return replace(detector, imgsz=stage.imgsz or detector.imgsz)
 
 
 def scores_of(detector: Detector, dataset: Dataset, split: Any) -> Metrics:

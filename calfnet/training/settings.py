@@ -67,3 +67,7 @@ class Training:
         check_ranges(self, 1e-9, math.inf, "learning_rate")
         check_ranges(self, 0.01, 0.999, "momentum")
         check_ranges(self, 0, 1, "final_rate", "label_smoothing")
+
+
+# For a model that has lost layers, or must learn which channels it can spare.
+ADAPTING = Training(epochs=10, learning_rate=0.02)

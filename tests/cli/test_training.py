@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from calfnet.cli import COMMANDS, main
+from calfnet.models.weights import load_detector
 
 
 def run(*arguments):
@@ -54,6 +55,15 @@ def test_a_pruned_model_is_scored_and_trains_on_in_a_fresh_process(
     trained = json.loads(subprocess.check_output([sys.executable, "-m", "calfnet", *command]))
     assert (trained["params"], trained["train_images"]) == (pruned["params"], 96)
     assert sorted((path, path.stat().st_mtime_ns) for path in pen_folder.rglob("*")) == before
+
+
+def test_prune_drops_a_scale_and_meets_every_budget(dense_file, pen_folder, tmp_path):
+    options = ["--drop", "P5", "--max-gflops", 3, "--max-latency-ms", 5000, "--epochs", 0]
+    pruned = run("prune", dense_file, "--data", pen_folder, *options, "--out", tmp_path / "small")
+    assert 2.9 < pruned["gflops"] <= 3
+    network = load_detector(tmp_path / "small").network
+    assert network.stride.tolist() == [8, 16]
+    assert not any(norm.num_features % 16 for norm in network.modules() if hasattr(norm, "eps"))
 
 
 def test_pretrained_weights_start_a_p2_model_and_the_share_is_told(

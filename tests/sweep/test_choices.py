@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from calfnet.errors import CalfnetError
 from calfnet.pruning.settings import Cut
 from calfnet.sweep.ranking import best_of, front, verdict
-from calfnet.sweep.recipe import Candidate, Margins, Resources
+from calfnet.sweep.recipe import Candidate, Goal, Resources
 from calfnet.sweep.resources import Share, survey, trials_a_gpu
 from calfnet.sweep.search import Chooser
 from calfnet.sweep.shelf import Output
@@ -16,6 +17,7 @@ from calfnet.training.settings import Training
 
 DENSE = {
     "val_map50": 0.9,
+    "val_map50_95": 0.6,
     "val_map50/class/0": 0.8,
     "val_map50/lighting/night": 0.9,
     "val_images/lighting/night": 60,
@@ -30,7 +32,7 @@ def stage(sp):
 
 def finished(sp, changes=(), candidate=None):
     trial = Trial(name=f"sp{sp}", stage=stage(sp), candidate=candidate)
-    metrics = {**DENSE, "gflops": 12 / sp, **dict(changes)}
+    metrics = {**DENSE, "gflops": 12 / sp, "latency_ms": 2 + 12 / sp, **dict(changes)}
     trial.finish(Output(weights="", metrics=metrics, history=[], scales=[]))
     return trial
 
@@ -43,12 +45,29 @@ def finished(sp, changes=(), candidate=None):
         ({"val_map50/class/0": 0.6}, False),
         ({"val_map50/lighting/night": 0.864}, False),
         ({"val_map50/occlusion/heavy": 0.1}, True),
+        ({"val_map50_95": 0.57}, False),
         ({"test_map50": 0}, True),
     ],
 )
 def test_best_is_the_cheapest_that_holds_up_on_validation(changes, qualifies):
     trials = [finished(2), finished(6, changes)]
-    assert best_of(trials, DENSE, Margins()) is trials[qualifies]
+    assert best_of(trials, DENSE, Goal()) is trials[qualifies]
+
+
+def test_latency_decides_and_its_budget_binds():
+    slow, quick = finished(6, {"latency_ms": 9}), finished(3, {"latency_ms": 5})
+    assert best_of([slow, quick], DENSE, Goal()) is quick
+    assert best_of([slow, quick], DENSE, Goal(objective="gflops")) is slow
+    assert best_of([slow, quick], DENSE, Goal(objective="gflops", max_latency_ms=6)) is quick
+    assert "the fastest takes 5.0 ms" in verdict([slow, quick], DENSE, Goal(max_latency_ms=4), [])
+
+
+def test_the_front_keeps_what_wins_on_any_one_count():
+    small = finished(2, {"latency_ms": 9, "params": 1, "val_map50": 0.7})
+    quick = finished(3, {"latency_ms": 1, "params": 9, "val_map50": 0.8})
+    beaten = finished(4, {"latency_ms": 2, "params": 9, "val_map50": 0.75})
+    exact = finished(5, {"latency_ms": 9, "params": 9})
+    assert front([small, quick, beaten, exact], "latency_ms", "params") == [small, quick, exact]
 
 
 def test_a_stopped_trial_never_ranks():
@@ -59,12 +78,12 @@ def test_a_stopped_trial_never_ranks():
         finished(3),
         finished(2.5, {"val_map50": 0.5}),
     ]
-    assert best_of(trials, DENSE, Margins()).name == "sp3"
-    assert [trial.name for trial in front(trials)] == ["sp3", "sp2"]
+    assert best_of(trials, DENSE, Goal()).name == "sp3"
+    assert [trial.name for trial in front(trials, "gflops")] == ["sp3", "sp2"]
 
 
 def test_with_no_qualifier_the_verdict_says_so_and_why():
-    statement = verdict([finished(3, {"val_map50/class/0": 0.2})], DENSE, Margins(), ["lying"])
+    statement = verdict([finished(3, {"val_map50/class/0": 0.2})], DENSE, Goal(), ["lying"])
     assert statement.startswith("No model qualifies")
     assert "20.0 against 80.0 for lying" in statement
 
@@ -80,10 +99,28 @@ def test_the_search_homes_in_on_the_largest_sp_that_holds_and_repeats_nothing():
 
     found = []
     for seed in range(0, 500, 100):
-        trials = list(Chooser(candidates, Margins(), DENSE, seed).proposals([], 16, outcome))
+        trials = list(
+            Chooser(dict.fromkeys(candidates), Goal(), DENSE, seed).proposals([], 16, outcome)
+        )
         assert len({trial.candidate for trial in trials}) == 16
-        found.append(best_of(trials, DENSE, Margins()).candidate.sp)
+        found.append(best_of(trials, DENSE, Goal()).candidate.sp)
     assert sorted(found)[1] >= 10
+
+
+def test_with_screening_few_fine_tunes_find_the_fastest_that_holds():
+    def scored(candidate, recovered):
+        loss = max(0, 0.004 * candidate.sp - recovered)
+        trial = finished(candidate.sp, {"val_map50": 0.9005 - loss}, candidate)
+        return trial if recovered else replace(trial, stage=trial.stage.screen())
+
+    candidates = [Candidate(sp, 0, "lamp") for sp in range(2, 40)]
+    screened = {candidate: scored(candidate, 0) for candidate in candidates}
+    for seed in range(0, 500, 100):
+        chooser = Chooser(screened, Goal(), DENSE, seed)
+        trials = list(chooser.proposals([], 38, lambda candidate: scored(candidate, 0.038)))
+        assert trials[0].candidate.sp == 2
+        assert best_of(trials, DENSE, Goal()).candidate.sp == 12
+        assert len(trials) <= 12
 
 
 def test_a_weak_trial_is_stopped_only_beside_one_of_like_cost():

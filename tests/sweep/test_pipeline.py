@@ -1,5 +1,6 @@
 """Whole sweeps, on a real Ray with one logical GPU and real MLflow."""
 
+import json
 import os
 import signal
 import time
@@ -11,11 +12,13 @@ import ray
 from click.testing import CliRunner
 
 from calfnet.cli import main
+from calfnet.deploy.latency import Latency
 from calfnet.errors import CalfnetError
 from calfnet.models.detector import size_of
 from calfnet.models.weights import load_detector, save_detector
 from calfnet.services.cluster import start_local_ray
 from calfnet.store.objects import open_store
+from calfnet.store.registry import fetch_report
 from calfnet.store.tracking import connect_tracking
 from calfnet.sweep import workshop
 from calfnet.sweep.comparison import run_comparison
@@ -28,6 +31,7 @@ SHORT = [
     *("imgsz=64", "dense.epochs=2", "sparse.epochs=1", "finetune.epochs=2"),
     *("search.sp=2,4", "search.sr=0,0.001", "search.method=lamp", "search.trials=4"),
     *("best.max_drop=1", "best.max_class_drop=1", "resources.gpus=0.5"),
+    *("best.objective=gflops", "search.screen=false"),
 ]
 
 
@@ -131,6 +135,36 @@ def test_no_stage_is_computed_twice_within_or_between_sweeps(swept, recipe, monk
     assert stricter.best.candidate.sp == 2
     dense = runs_of("another")[1]["dense"]
     assert len(connect_tracking().client.get_metric_history(dense.info.run_id, "box_loss")) == 2
+
+
+def test_a_screened_sweep_picks_the_fastest_and_another_device_may_choose_anew(
+    recipe, dense_file, monkeypatch, tmp_path
+):
+    search = ("search.screen=true", "search.sr=0", "search.sp=1.5,3", "search.drop=none,P5")
+    screened = recipe(*search, "best.objective=latency", "name=timed", model=str(dense_file))
+    sweep = run_sweep(screened)
+    kinds = [trial.stage.kind for trial in sweep.trials]
+    assert kinds[:4] == ["dense", "sparse", "screened", "screened"]
+    assert 1 <= kinds.count("pruned") < kinds.count("screened")
+    dense, *pruned = sweep.finalists
+    assert sweep.best.metrics["latency_ms"] <= 1.03 * min(t.metrics["latency_ms"] for t in pruned)
+    for trial in sweep.trials[2:]:
+        speedup = dense.metrics["gflops"] / trial.metrics["gflops"]
+        assert speedup == pytest.approx(trial.candidate.sp, rel=0.03)
+
+    # A device on which the order is the other way round.
+    slowest = max(pruned, key=lambda trial: trial.metrics["latency_ms"])
+    times = [1 if trial is slowest else 50 for trial in sweep.finalists]
+    latencies = [Latency(median_ms=each, p90_ms=each, runs=1) for each in times]
+    monkeypatch.setattr("calfnet.sweep.timing.time_in_turns", lambda *_: latencies)
+    shown = CliRunner().invoke(main, ["bench", "--sweep", "timed", "--runtime", "torch", "--json"])
+    assert json.loads(shown.stdout)["best"]["name"] == slowest.name
+    parent, children = runs_of("timed")
+    assert parent.data.tags["calfnet.best_run"] == children[slowest.name].info.run_id
+    assert {run.info.status for run in (parent, *children.values())} == {"FINISHED"}
+    assert f"Ship {slowest.name}".encode() in fetch_report("timed")
+    monkeypatch.setattr("ray.tune.Tuner", None)
+    assert run_sweep(screened).best.name == slowest.name
 
 
 def test_a_lost_worker_and_then_an_interrupt_lose_no_finished_epoch(one_trial, monkeypatch):

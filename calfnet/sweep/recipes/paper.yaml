@@ -14,7 +14,9 @@ search:
   round: 1
   min_width: 1
   refit: false
+  screen: false
   early_stopping: false
+best: {objective: gflops}
 compare:
   models: [ssd, yolov5n, yolov8n, yolo11n, yolo12n, yolov8n-faster-ema, yolov8n-p2]
   methods: [lamp, slim, random, depgraph]
