@@ -109,10 +109,11 @@ def _influence(
 
     scores, reach = logits.detach().sigmoid(), distances(sides)
     extent = (reach[:, :2] + reach[:, 2:]).detach().repeat(1, 2).clamp(min=1)
-    probe = (logits * noise(logits) * (scores * (1 - scores)).sqrt()).sum()
-    probe += (
-        BOX_WEIGHT * (reach / extent * noise(reach) * scores.amax(1, keepdim=True).sqrt()).sum()
-    )
+    # mAP counts each class once, so a rare one's few detections weigh as much as a common one's.
+    mass = scores.square().sum(0) + 1
+    weights = scores * mass.mean() / mass
+    probe = (logits * noise(logits) * (weights * (1 - scores)).sqrt()).sum()
+    probe += BOX_WEIGHT * (reach / extent * noise(reach) * weights.amax(1, True).sqrt()).sum()
     gradients = torch.autograd.grad(probe, list(outputs.values()))
     return {
         name: (output.detach(), gradient)
