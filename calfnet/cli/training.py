@@ -17,7 +17,7 @@ from calfnet.cli.options import (
 )
 from calfnet.cli.output import emit, json_option
 from calfnet.pruning.settings import ALIGNMENT, NOTHING, Cut, Method, Runtime, Scope, parts_of
-from calfnet.training.settings import ADAPTING, FINE_TUNING_RATE, Training
+from calfnet.training.settings import ADAPTING, FINE_TUNING_EPOCHS, FINE_TUNING_RATE, Training
 
 if TYPE_CHECKING:
     from calfnet.data.dataset import Dataset
@@ -97,7 +97,9 @@ def train(
 )
 @click.option("--min-width", type=int, help="The fewest channels a layer. Default: --round.")
 @click.option("--refit/--no-refit", default=Cut.refit, help="Repair the cut by least squares.")
-@click.option("--epochs", default=30, show_default=True, help="Of fine-tuning; 0 for none.")
+@click.option(
+    "--epochs", default=FINE_TUNING_EPOCHS, show_default=True, help="Of fine-tuning; 0 for none."
+)
 @batch_option
 @seed_option
 @out_option("The weights file.", required=True)

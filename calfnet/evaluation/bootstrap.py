@@ -30,6 +30,17 @@ def resamples(matches: Sequence[Matches]) -> Iterator[list[int]]:
         yield [index for unit in draw for index in units[unit]]
 
 
+def gain_intervals(
+    before: Sequence[Matches], after: Sequence[Matches], classes: Sequence[str]
+) -> list[Interval]:
+    """Paired 95% intervals of what one model gains on another: in mAP50, and in mAP50-95."""
+    gains = []
+    for indices in resamples(before):
+        old, new = (score([each[i] for i in indices], classes) for each in (before, after))
+        gains.append((new.map50 - old.map50, new.map50_95 - old.map50_95))
+    return [(low, high) for low, high in np.percentile(gains, [2.5, 97.5], axis=0).T.tolist()]
+
+
 def intervals(matches: Sequence[Matches], classes: Sequence[str]) -> dict[str | None, Interval]:
     """95% intervals of mAP50, for each class by its name and for the whole under `None`."""
     # Scoring one IoU threshold rather than ten is several times quicker.

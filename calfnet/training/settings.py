@@ -10,6 +10,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 # The default learning rate for weights that are already trained.
 FINE_TUNING_RATE = 0.01
+FINE_TUNING_EPOCHS = 30
 
 
 @dataclass(frozen=True, kw_only=True)

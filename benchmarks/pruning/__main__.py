@@ -1,0 +1,233 @@
+"""Each comparison of pruning, as a command."""
+
+import itertools
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import scipy.stats
+from torch import nn
+
+from benchmarks.pruning import paper
+from benchmarks.pruning.bench import HEADER, Bench, Made
+from calfnet.cli.options import SPLITS
+from calfnet.cli.output import table
+from calfnet.data.dataset import Split
+from calfnet.data.decoded import Frames
+from calfnet.deploy.latency import runtime_predictor, time_in_turns
+from calfnet.evaluation.accuracy import score
+from calfnet.hardware import best_device
+from calfnet.models.detector import Detector, size_of
+from calfnet.models.weights import load_detector
+from calfnet.progress import say
+from calfnet.pruning.settings import ALIGNMENT, NOTHING, Cut
+from calfnet.training.loop import train
+from calfnet.training.settings import ADAPTING, FINE_TUNING_EPOCHS, Training
+from calfnet.training.sparsity import Sparsity
+from calfnet.training.trainer import Trainer
+
+OURS = Cut(sp=3, method="reconstruction")
+seeds_option = click.option("--seeds", default=1, help="Of calfnet's calibration and training.")
+
+
+@click.group(chain=True)
+@click.argument("data")
+@click.option("--work", type=Path, required=True, help="A folder for the models, kept for reuse.")
+@click.option("--split", type=SPLITS, default="val", help="What the tables score.")
+@click.pass_context
+def main(context: click.Context, data: str, work: Path, split: Split) -> None:
+    """Run one or more comparisons on DATA, which is a folder or `pen`."""
+    context.obj = Bench.open(data, work, split)
+
+
+@main.command()
+@seeds_option
+@click.pass_obj
+def refit(bench: Bench, seeds: int) -> None:
+    """What a cut to sp 3 keeps with no gradient step, and what sparsity training does for Slim."""
+    dense = bench.dense()
+    models = {"dense": dense}
+    for seed in range(seeds):
+        pruner = bench.pruner(dense, seed)
+        models[f"reconstruction, seed {seed}"] = pruner.prune(OURS)
+        if not seed:
+            models["lamp"] = pruner.prune(replace(OURS, method="lamp"))
+    click.echo(table(HEADER, bench.rows(models)))
+
+    sparse = bench.made(
+        "sparse", lambda: train(dense, bench.dataset, ADAPTING, sparsity=Sparsity(0.001))
+    )
+    slim = Cut(sp=3, method="slim", refit=False)
+    parents = {"slim, sr 0": dense, "slim, sr 0.001": sparse.detector}
+    models = {name: bench.pruner(parent).prune(slim) for name, parent in parents.items()}
+    click.echo(table(HEADER, bench.rows(models)))
+
+
+@main.command()
+@seeds_option
+@click.option("--epochs", default=6, help="Of calfnet's fine-tuning.")
+@click.pass_obj
+def recovery(bench: Bench, seeds: int, epochs: int) -> None:
+    """Accuracy and time from the dense parent to a fine-tuned model at sp 3."""
+    dense = bench.dense()
+
+    def ours(seed: int) -> Detector:
+        return bench.tuned(bench.pruner(dense, seed).prune(OURS), epochs, seed)
+
+    runs = {"baseline-50": lambda: paper.trained(bench, paper.cut(dense, 3), 50)}
+    runs |= {f"calfnet-{epochs}-seed{n}": partial(ours, n) for n in range(seeds)}
+    made = {name: bench.made(name, run) for name, run in runs.items()}
+    _with_times(bench, made)
+
+
+@main.command()
+@click.option("--share", default=0.07, help="Of the grid's time, as the sweep's --max-minutes.")
+@click.pass_obj
+def search(bench: Bench, share: float) -> None:
+    """The baseline's grid, and `calfnet sweep` from the same parent within its best's GFLOPs."""
+    dense, grid, seconds = bench.dense(), {}, 0.0
+    for sr in (0.0005, 0.005):
+        sparse = bench.made(f"grid-sr{sr}", partial(paper.trained, bench, dense, 30, sr))
+        seconds += sparse.seconds
+        for sp in (2.5, 3):
+            start = paper.cut(sparse.detector, sp)
+            made = bench.made(
+                name := f"grid-sr{sr}-sp{sp}", partial(paper.trained, bench, start, 25)
+            )
+            grid[name], seconds = made.detector, seconds + made.seconds
+    scores = {name: _accuracy(bench, each) for name, each in grid.items()}
+    best = max(scores, key=scores.__getitem__)
+
+    def sweep() -> Detector:
+        command = [sys.executable, "-m", "calfnet", "sweep", "--json", "--data", bench.source]
+        command += [
+            "--model",
+            str(bench.path("yolov8n-p2")),
+            f"--max-minutes={share * seconds / 60}",
+        ]
+        command += [f"--max-gflops={size_of(grid[best])['gflops']}"]
+        with tempfile.TemporaryDirectory() as home:
+            result = json.loads(
+                subprocess.check_output(command, env=os.environ | {"CALFNET_HOME": home})
+            )
+            if not result["best"]:
+                raise click.ClickException(result["verdict"])
+            return load_detector(Path(result["best"]["weights"]))
+
+    _with_times(bench, {best: Made(grid[best], seconds, 0), "sweep": bench.made("sweep", sweep)})
+
+
+@main.command()
+@click.option("--gflops", default=2.0)
+@click.option("--controls/--no-controls", default=True, help="Random, and from scratch.")
+@click.pass_obj
+def small(bench: Bench, gflops: float, controls: bool) -> None:
+    """`calfnet prune --max-gflops 2` beside dense YOLOv8n-P2."""
+    models = _pruned(bench, "small", gflops, NOTHING, Cut.round, controls)
+    click.echo(table(HEADER, bench.rows({"yolov8n-p2": bench.dense(), **models})))
+
+
+@main.command()
+@click.option("--gflops", default=2.0)
+@click.option("--controls/--no-controls", default=True, help="Random, and from scratch.")
+@click.pass_obj
+def fast(bench: Bench, gflops: float, controls: bool) -> None:
+    """`calfnet prune --max-gflops 2 --drop P2 --runtime onnx` beside dense YOLOv8n."""
+    models = {"yolov8n": bench.dense("yolov8n")}
+    models |= _pruned(bench, "fast", gflops, "P2", ALIGNMENT["onnx"], controls)
+    sizes = [(sample.height, sample.width) for sample in bench.dataset.samples]
+    rows, runtimes = bench.rows(models), ("onnx", "openvino")
+    for runtime in runtimes:
+        predictors = [runtime_predictor(each, runtime, sizes) for each in models.values()]
+        times = [latency.median_ms for latency in time_in_turns(predictors, 1)]
+        for row, ms in zip(rows, times, strict=True):
+            row.append(f"{ms:.2f} ({times[0] / ms:.2f}x)")
+    click.echo(table([*HEADER, *(f"{runtime} ms" for runtime in runtimes)], rows))
+
+
+@main.command()
+@click.option("--epochs", default=8)
+@click.pass_obj
+def screening(bench: Bench, epochs: int) -> None:
+    """How well the validation accuracy after a cut and refit ranks that after fine-tuning."""
+    pruner, rows = bench.pruner(bench.dense()), list[list[Any]]()
+    for method, sp in itertools.product(("reconstruction", "lamp", "random"), (3, 6.5, 13)):
+        name = f"{method}-sp{sp}"
+        cut = bench.made(f"screen-{name}", partial(pruner.prune, Cut(sp=sp, method=method)))
+        tuned = bench.made(f"tuned{epochs}-{name}", partial(bench.tuned, cut.detector, epochs))
+        rows.append([name, _accuracy(bench, cut.detector), _accuracy(bench, tuned.detector)])
+    click.echo(table(["cut", "screened", "fine-tuned"], rows))
+    correlation = scipy.stats.spearmanr(*list(zip(*rows, strict=True))[1:]).statistic
+    click.echo(f"Spearman's rank correlation: {correlation:.2f}")
+
+
+def _pruned(
+    bench: Bench, name: str, gflops: float, drop: str, rounding: int, controls: bool
+) -> dict[str, Detector]:
+    """calfnet's model, the same with a random cut, and that shape trained for as long."""
+    parent, spent = bench.dense(), 0.0
+    if drop != NOTHING:
+        adapted = bench.made(
+            f"no-{drop}",
+            lambda: train(bench.pruner(bench.dense()).shallower(drop), bench.dataset, ADAPTING),
+        )
+        parent, spent = adapted.detector, adapted.cpu_seconds
+    cut = replace(OURS, sp=size_of(parent)["gflops"] / gflops, round=rounding, min_width=rounding)
+
+    def tuned(cut: Cut) -> Detector:
+        return bench.tuned(bench.pruner(parent).prune(cut), FINE_TUNING_EPOCHS)
+
+    name = f"{name}-{gflops:g}"
+    ours = bench.made(name, partial(tuned, cut))
+    if not controls:
+        return {"calfnet": ours.detector}
+    # Per layer, since random scores would starve some layers at random.
+    chance = replace(cut, method="random", scope="layer")
+    random = bench.made(f"{name}-random", partial(tuned, chance))
+    scratch = bench.made(
+        f"{name}-scratch", partial(_from_scratch, bench, parent, chance, spent + ours.cpu_seconds)
+    )
+    return {"calfnet": ours.detector, "random": random.detector, "scratch": scratch.detector}
+
+
+def _from_scratch(bench: Bench, parent: Detector, cut: Cut, cpu_seconds: float) -> Detector:
+    narrow = bench.pruner(parent).prune(replace(cut, refit=False))
+    for layer in narrow.network.modules():
+        if isinstance(layer, nn.Conv2d | nn.BatchNorm2d) and layer.weight.requires_grad:
+            layer.reset_parameters()
+    narrow.network.model[-1].bias_init()
+    trainer = Trainer(
+        narrow, Frames(bench.dataset.split("train"), narrow.imgsz), Training(), best_device()
+    )
+    for epoch in range(2):
+        began = time.process_time()
+        trainer.run_epoch(epoch)
+    epochs = math.ceil(cpu_seconds / (time.process_time() - began))
+    say(f"From scratch, the same time is {epochs} epochs")
+    return train(narrow, bench.dataset, Training(epochs=epochs))
+
+
+def _accuracy(bench: Bench, detector: Detector) -> float:
+    scores = score(bench.matches(detector, "val"), bench.dataset.classes)
+    return (scores.map50 + scores.map50_95) / 2
+
+
+def _with_times(bench: Bench, made: dict[str, Made]) -> None:
+    rows = bench.rows({name: each.detector for name, each in made.items()})
+    slowest = next(iter(made.values())).seconds
+    for row, each in zip(rows, made.values(), strict=True):
+        row.append(f"{each.seconds:.0f} (1/{slowest / each.seconds:.1f})")
+    click.echo(table([*HEADER, "seconds"], rows))
+
+
+if __name__ == "__main__":
+    main()
