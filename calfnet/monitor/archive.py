@@ -11,6 +11,7 @@ import av
 
 from calfnet.data.video import Video, identity_of, shortfall
 from calfnet.errors import CalfnetError
+from calfnet.monitor.clock import time_text
 from calfnet.monitor.ledger import Ledger
 from calfnet.monitor.records import Findings, Recording
 from calfnet.monitor.reel import Reel
@@ -45,6 +46,11 @@ def watch_files(
         same = new.get(recording.identity) or known.get(recording.identity)
         if same and same.path != recording.path:
             say(f"Note: {recording.path} is a copy of {same.path}, and counts once.")
+        elif same and (same.camera, same.start) != (recording.camera, recording.start):
+            raise CalfnetError(
+                f"{file.path} is in these results already, as {same.camera.name} from "
+                f"{time_text(same.camera, same.start)}. Give it as before, or choose another --out."
+            )
         if same is None or (same.faults and same.path == recording.path):
             new[recording.identity] = recording
         elif (

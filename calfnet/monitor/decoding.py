@@ -33,6 +33,8 @@ def _decode(
     assert isinstance(decoder, av.VideoCodecContext)
     decoder.extradata, decoder.thread_count = source.extradata, 1
     decoder.width, decoder.height = source.width, source.height
+    if source.name == "hevc":  # Unlike H.264's decoder, it would conceal damage without a sign.
+        decoder.options = {"err_detect": "explode"}
     if source.name == "rawvideo":
         decoder.pix_fmt = source.pix_fmt
     for index, packet in enumerate([*packets, None]):

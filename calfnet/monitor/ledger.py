@@ -83,20 +83,18 @@ class Ledger:
     def add(self, findings: Findings, due: bool = False) -> None:
         """`due` marks new events for the webhook."""
         recording, run = findings.recording, self._db.execute
-        camera = recording.camera.number
+        camera, path = recording.camera.number, recording.path.encode(errors="replace").decode()
         sums = ", ".join(f"{column} = {column} + excluded.{column}" for column in self._columns)
         with self._db:
             facts = [
-                recording.path,
+                path,
                 recording.start,
                 recording.end,
                 recording.rate,
                 json.dumps(recording.faults),
             ]
-            if recording.path:  # A file that has grown is the same recording.
-                run(
-                    "DELETE FROM recordings WHERE camera = ? AND path = ?", [camera, recording.path]
-                )
+            if path:  # A file that has grown is the same recording.
+                run("DELETE FROM recordings WHERE camera = ? AND path = ?", [camera, path])
             run(
                 "REPLACE INTO recordings VALUES (?, ?, ?, ?, ?, ?, ?)",
                 [recording.identity, camera, *facts],

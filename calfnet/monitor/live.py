@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import av
 
@@ -17,7 +17,7 @@ from calfnet.data.video import with_video
 from calfnet.errors import CalfnetError
 from calfnet.monitor import spans
 from calfnet.monitor.ledger import Ledger
-from calfnet.monitor.records import Camera, Findings, Recording
+from calfnet.monitor.records import Findings, Recording
 from calfnet.monitor.reel import Reel
 from calfnet.monitor.scanner import Scanner
 from calfnet.monitor.settings import Study
@@ -28,6 +28,8 @@ from calfnet.progress import say
 
 TIMEOUT = 10.0
 LONGEST_PAUSE = 30.0
+LONGEST_GROUP = 180.0
+"""Seconds without a keyframe, past which a stream is connected anew."""
 MOST_DRIFT = 10.0
 """Seconds between a stream's clock and this machine's, past which it is connected anew."""
 MOST_WAITING = 20
@@ -48,9 +50,12 @@ def watch_streams(
             followers = []
             for stream in streams:
                 camera = ledger.camera(stream.key, stream.name, dated=True)
-                seen = ledger.observed(camera, since=time.time() - MOST_DRIFT)
-                follower = _Follower(stream, camera, scanner, seen, stop, found)
-                followers.append(pool.submit(follower.run))
+                now, identity = time.time(), uuid.uuid4().hex
+                run = Recording(identity=identity, camera=camera, path="", start=now, end=now)
+                seen = ledger.observed(camera, since=now - LONGEST_GROUP)
+                followers.append(
+                    pool.submit(_Follower(stream, run, seen, scanner, stop, found).follow)
+                )
             while not (all(follower.done() for follower in followers) and found.empty()):
                 if time.monotonic() >= deadline or any(follower.done() for follower in followers):
                     stop.set()
@@ -75,90 +80,78 @@ def _stopped_by_signals(stop: threading.Event) -> Iterator[None]:
         yield
 
 
+@dataclass
 class _Follower:
-    def __init__(
-        self,
-        stream: Stream,
-        camera: Camera,
-        scanner: Scanner,
-        seen: list[Span],
-        stop: threading.Event,
-        found: queue.SimpleQueue[Findings],
-    ) -> None:
-        self.stream, self.camera, self.scanner = stream, camera, scanner
-        self.seen, self.stop, self.found = seen, stop, found
-        self._said = ""
+    stream: Stream
+    run: Recording
+    """Covers every connection, so that an outage at either end is unobserved time too."""
+    seen: list[Span]
+    scanner: Scanner
+    stop: threading.Event
+    found: queue.SimpleQueue[Findings]
+    said: str = ""
 
-    def run(self) -> None:
-        # This entry covers the whole run, so that an outage at either end is unobserved time.
-        self._run, pause = self._recording(time.time()), 1.0
+    def follow(self) -> None:
+        pause, cause = 1.0, ""
         while not self.stop.is_set():
             began = time.monotonic()
-            cause = self._connection()
-            self.found.put(
-                Findings(replace(self._run, end=time.time(), faults=(cause,) if cause else ()))
-            )
-            if cause:
+            if cause := self._connection():
                 self._say(f"unobserved, and trying again: {cause}")
+            self._hand_over(Findings(self.run), cause)
             pause = 1.0 if time.monotonic() - began > LONGEST_PAUSE else pause
-            if self.stop.wait(pause) and cause:
-                self.found.put(Findings(replace(self._run, end=time.time(), faults=(cause,))))
+            self.stop.wait(pause)
             pause = min(1.5 * pause, LONGEST_PAUSE)
-
-    def _recording(self, start: float) -> Recording:
-        return Recording(
-            identity=uuid.uuid4().hex, camera=self.camera, path="", start=start, end=start
-        )
+        if cause:
+            self._hand_over(Findings(self.run), cause)
 
     def _connection(self) -> str:
         """Watch until the stream ends, and give the cause. No message may quote the address."""
+        options = {"rtsp_transport": "tcp"}
         try:
             opened = av.open(
-                self.stream.url,
-                options={"rtsp_transport": "tcp"},
-                timeout=TIMEOUT,
-                metadata_errors="ignore",
+                self.stream.url, options=options, timeout=TIMEOUT, metadata_errors="ignore"
             )
             container = with_video(opened, "the stream")
         except av.FFmpegError as error:
             return f"no connection: {error.strerror}"
         except CalfnetError as error:
             return str(error).rstrip(".")
-        reel, watch = Reel(container, self.scanner.study.settings.every), None
-        cause = "the stream ended"
+        heard, watch, cause = time.monotonic(), None, "the stream ended"
+
+        def going_on() -> bool:
+            return not self.stop.is_set() and time.monotonic() - heard < LONGEST_GROUP
+
+        reel = Reel(container, self.scanner.study.settings.every, going_on)
         with container, ExitStack() as watching:
             for group in reel.groups():
-                start = time.time() - group.end
+                heard, start = time.monotonic(), time.time() - group.end
                 if watch is None:
-                    watch = Watch(self._recording(start), reel, self.scanner, list(self.seen))
-                    watching.enter_context(watch)
+                    recording = replace(self.run, start=start, end=start)
+                    watch = watching.enter_context(Watch(recording, reel, self.scanner, self.seen))
                     self._say("connected")
                 if watch.catch_up(math.inf) < MOST_WAITING:
                     watch.add(group)
                 else:
                     self._say("this machine is too slow, so some time is unobserved: raise --every")
-                self._hand_over(watch)
-                if self.stop.is_set():
-                    cause = ""
-                    break
+                self._hand_over(watch.findings())
                 if abs(start - watch.recording.start) > MOST_DRIFT:
                     cause = "its clock has left this machine's"
                     break
         if watch:
-            self._hand_over(watch)
-        return cause
+            self._hand_over(watch.findings())
+        return "" if self.stop.is_set() else cause
 
-    def _hand_over(self, watch: Watch) -> None:
-        findings = watch.findings()
-        merged: list[Span] = []
+    def _hand_over(self, findings: Findings, fault: str = "") -> None:
+        seen: list[Span] = []
         for span in sorted(self.seen + findings.observed):
-            spans.extend(merged, span)
-        self.seen = merged[-100:]
-        # One entry stands for the run, however often it reconnects.
-        findings.recording = replace(self._run, end=max(time.time(), watch.recording.end))
-        self.found.put(findings)
+            spans.extend(seen, span)
+        self.seen = seen[-100:]
+        start = min(self.run.start, findings.recording.start)
+        end = max(self.run.end, findings.recording.end, time.time())
+        self.run = replace(self.run, start=start, end=end, faults=(fault,) if fault else ())
+        self.found.put(replace(findings, recording=self.run))
 
     def _say(self, message: str) -> None:
-        if message != self._said:
-            say(f"{self.camera.name}: {message}.")
-        self._said = message
+        if message != self.said:
+            say(f"{self.run.camera.name}: {message}.")
+        self.said = message

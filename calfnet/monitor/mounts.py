@@ -6,7 +6,8 @@ from calfnet.monitor.records import Event, Scan
 from calfnet.monitor.settings import Settings
 from calfnet.monitor.tracking import Tracker
 
-LEAST_IOU = 0.3
+LEAST_IOU = 0.55
+"""High enough to keep apart two mounts side by side."""
 LONGEST_WAIT = 30.0
 """Seconds after which a mount is reported though it is still under way."""
 

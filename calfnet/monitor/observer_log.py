@@ -50,10 +50,10 @@ def read_log(path: Path, ledger: Ledger) -> list[Sighting]:
         try:
             readings.append(_sightings(rows, recordings, extents, order))
         except ValueError as error:
-            failures.append(error)
+            failures.append(error.args)
     if not readings:
-        last = max(failures, key=lambda error: int(str(error).split()[1].rstrip(":")))
-        raise CalfnetError(f"{path.name} {last}.")
+        line, cause = max(failures)  # The order that held out longest is the likelier.
+        raise CalfnetError(f"{path.name} line {line}: {cause}.")
     fitting = [r for r in readings if any(_within(s.start, extents[s.camera]) for s in r)]
     if len(fitting) == 2 and fitting[0] != fitting[1]:
         line = next(a.line for a, b in zip(*fitting, strict=True) if a != b)
@@ -162,7 +162,7 @@ def _sightings(
             if end < start:
                 raise ValueError("it ends before it starts")
         except ValueError as error:
-            raise ValueError(f"line {line}: {str(error).rstrip('.')}") from None
+            raise ValueError(line, str(error).rstrip(".")) from None
         sightings.append(Sighting(camera, start, end, line))
     return sightings
 

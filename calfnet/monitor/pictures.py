@@ -15,6 +15,8 @@ from calfnet.monitor.reel import RATE, Group, Reel, seconds_of
 from calfnet.monitor.scanner import scaled_pixels
 
 LONGER_SIDE = 1280
+# Any other codec goes into FFmpeg's own container, which takes them all.
+MP4_CODECS = {"h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg"}
 # Paul Tol's muted scheme, which colour-blind readers can tell apart.
 COLOURS = ("88ccee", "44aa99", "ddcc77", "117733", "332288", "cc6677", "aa4499", "999933", "882255")
 ALERT = "ff3030"
@@ -47,15 +49,15 @@ def write_jpeg(path: Path, pixels: np.ndarray) -> None:
 
 def write_clip(stem: Path, groups: Sequence[Group], reel: Reel) -> Path:
     """Copy the camera's own packets: no decoding, and no loss."""
-    is_mp4 = reel.stream.codec_context.name in ("h264", "hevc")
-    path = stem.with_name(stem.name + (".mp4" if is_mp4 else ".mkv"))
+    format = "mp4" if reel.stream.codec_context.codec.canonical_name in MP4_CODECS else "nut"
+    path = stem.with_name(f"{stem.name}.{format}")
     first = seconds_of(groups[0].packets[0])
     packets = [p for g in groups for p in g.packets if first <= seconds_of(p) and not p.is_corrupt]
     shown = [round((seconds_of(packet) - first) * RATE) for packet in packets]
     # A muxer wants times of decoding that always rise, and never pass those of showing.
     rising = list(itertools.accumulate(sorted(shown), lambda last, now: max(now, last + 1)))
     delay = max(early - late for early, late in zip(rising, shown, strict=True))
-    with replacing(path) as draft, av.open(draft, "w", "mp4" if is_mp4 else "matroska") as clip:
+    with replacing(path) as draft, av.open(draft, "w", format) as clip:
         stream = clip.add_stream_from_template(reel.stream, opaque=True)
         stream.time_base = Fraction(1, RATE)
         for packet, pts, dts in zip(packets, shown, rising, strict=True):

@@ -7,7 +7,7 @@ every packet that no chosen frame depends on.
 import itertools
 import statistics
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from typing import NamedTuple
@@ -48,8 +48,15 @@ def seconds_of(packet: av.Packet | av.VideoFrame) -> float:
 
 
 class Reel:
-    def __init__(self, container: av.container.InputContainer, every: float) -> None:
-        self.container, self.every = container, every
+    """Frames are chosen `every` so many seconds, to the end or for as long as `going_on` holds."""
+
+    def __init__(
+        self,
+        container: av.container.InputContainer,
+        every: float,
+        going_on: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.container, self.every, self.going_on = container, every, going_on
         self.stream = container.streams.video[0]
         self.step = 1 / float(self.stream.guessed_rate or 25)
         self.turns = 0
@@ -96,6 +103,8 @@ class Reel:
         offset = None
         try:
             for packet in self.container.demux(self.stream):
+                if not self.going_on():
+                    return
                 if not packet.size:
                     continue
                 stamp = packet.dts if packet.pts is None else packet.pts

@@ -16,7 +16,7 @@ ROLE_WORDS = {"mounting": "mount", "feeder": "eat|feed", "drinker": "drink"}
 class Settings:
     every: float = 0.5
     """Seconds between the frames that the model sees."""
-    confidence: float = 0.3
+    confidence: float = 0.4
     """The least score of an animal that counts in a budget or starts a track."""
     least_bout: float = 1.0
     """How far a behaviour must lead the present one, as score times seconds, to begin a bout."""
@@ -24,11 +24,11 @@ class Settings:
     """Seconds out of sight that end a track."""
     visit_gap: float = 10.0
     """The longest pause, in seconds, within one visit."""
-    mount_confidence: float = 0.5
+    mount_confidence: float = 0.4
     """The score above which a frame speaks for a mount."""
-    mount_evidence: float = 0.4
+    mount_evidence: float = 0.5
     """The score above `mount_confidence`, times seconds, that makes an event."""
-    mount_gap: float = 3.0
+    mount_gap: float = 2.0
     """Seconds out of sight that end a mount."""
     mounting: str = ""
     """The class of mounts, where its name does not tell. Likewise `feeder` and `drinker`."""

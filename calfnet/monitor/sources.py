@@ -21,7 +21,7 @@ MOMENT = re.compile(
     rf"(?<!\d){_DATE}[-_ T/]{{0,3}}{_TIME}s?(Z)?(?:\d{{3}})?(?!\d)"
     rf"(?:[-_ ~]{{1,3}}(?:{_DATE}[-_ T]?)?{_TIME}(?!\d))?"
 )
-DATED_FOLDERS = re.compile(r"(/20\d\d([-_./]?\d\d){1,3}|/20\d\d)+(?=/)")
+DATED_FOLDERS = re.compile(rf"(/{_DATE}|/20\d\d([-_.]?[01]\d)?)(?=/)")
 # Some cameras take their password in the path or the query.
 PASSWORD_FIELD = re.compile(r"(pass\w*|pwd|token)=.*?(?=[&;]|_channel=|$)", re.IGNORECASE)
 

@@ -38,7 +38,7 @@ class Webhook:
 
     def _post(self, out: Path, camera: Camera, event: Event) -> str:
         start = time_text(camera, event.start)
-        body = {
+        body: dict[str, str | float] = {
             "id": Path(event.snapshot).stem,
             "text": f"Possible mounting on {camera.name} at {start[:-2]}",
             "camera": camera.name,
