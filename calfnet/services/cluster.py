@@ -1,9 +1,10 @@
-"""Joining a Ray cluster, or starting one on loopback. All use of Ray's internals is here."""
+"""Joining a Ray cluster, or starting one on loopback. This uses Ray's internals."""
 
 import logging
 import os
 import site
 import socket
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._common.utils import get_ray_address_file
-from ray._private import parameter, ray_constants
+from ray._private import parameter, ray_constants, worker
 from ray._private.node import Node
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
@@ -25,10 +26,13 @@ from calfnet.store.servers import running_server
 from calfnet.store.tracking import Tracker
 
 _start_dashboard = Node.start_api_server
+_print_logs = worker.print_worker_logs
 
 
 def connect_ray() -> None:
     """Join RAY_ADDRESS, which a submitted job has, or the head of `calfnet up`, or start Ray."""
+    # Workers' and the autoscaler's lines come at any time, and standard output holds the result.
+    worker.print_worker_logs = lambda batch, _, *rest: _print_logs(batch, sys.stderr, *rest)
     if ray.is_initialized():
         return
     head = running_server("ray")

@@ -186,7 +186,7 @@ class Tracker:
     def _find_or_create(self, experiment: str, lineage: list[tuple[str, str]]) -> str:
         key, name = lineage[-1]
         if key not in self._ids:
-            tags = {"calfnet.key": key}
+            tags = {"calfnet.run_key": key}
             if lineage[:-1]:
                 tags["mlflow.parentRunId"] = self._find_or_create(experiment, lineage[:-1])
             condition = " and ".join(f"tags.`{tag}` = '{value}'" for tag, value in tags.items())

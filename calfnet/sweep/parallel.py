@@ -5,7 +5,6 @@ an ordinary trial.
 """
 
 import math
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -76,26 +75,21 @@ def _lead(
     """Start a team, and pass on its reports until it ends."""
     cpus = cluster.asked.cpus or max(1, min(int(n.cpus // n.gpus) for n in cluster.nodes))
 
-    # In a process of its own, since `fit` takes over Ctrl-C and cannot be cancelled otherwise.
-    # That process and Train's controller are spared PyTorch by passing the work as bytes.
-    def fit(work: bytes) -> None:
-        from ray import train
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    # Train's own processes are spared PyTorch by passing the work as bytes.
+    def member(work: bytes) -> None:
+        mailbox.put("groups", ray.util.get_current_placement_group())
+        cloudpickle.loads(work)()
 
-        with tempfile.TemporaryDirectory() as folder:
-            once = train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
-            DataParallelTrainer(
-                lambda: cloudpickle.loads(work)(),
-                scaling_config=train.ScalingConfig(
-                    num_workers=size, use_gpu=True, resources_per_worker={"CPU": cpus, "GPU": 1}
-                ),
-                run_config=train.RunConfig(storage_path=folder, failure_config=once),
-            ).fit()
+    def start(work: bytes) -> None:
+        from calfnet.services.ray_train import fit
+
+        fit(lambda: member(work), size, cpus)
 
     with open_mailbox() as mailbox:
         seconds = cluster.asked.checkpoint_seconds
-        work = partial(_work, trial.stage, shelf, mailbox, saved, cpus, seconds)
-        run = beside_driver(fit).options(max_retries=0).remote(cloudpickle.dumps(work))
+        work = cloudpickle.dumps(partial(_work, trial.stage, shelf, mailbox, saved, cpus, seconds))
+        # As a task it can be cancelled, and it ends with the driver.
+        run = beside_driver(start, max_calls=1, max_retries=0).remote(work)
         began, exchange, ended = time.monotonic(), None, False
         try:
             while not ended:
@@ -111,6 +105,8 @@ def _lead(
             ray.get(run)
         finally:
             ray.cancel(run, force=True)
+            for group in mailbox.take("groups")[:1]:
+                ray.util.remove_placement_group(group)
 
 
 def is_slower(size: int, exchange_seconds: float, epoch: Metrics) -> bool:

@@ -25,13 +25,9 @@ class Trial:
     """Why it was stopped, or failed."""
     out_of_memory: bool = False
     places: list[str] = field(default_factory=list)
-    """Where it has run, in order, and with what share of the node."""
+    """The nodes and GPUs that it has run on, in order."""
     metrics: Metrics = field(default_factory=dict)
     """The latest value of each."""
-
-    @property
-    def kind(self) -> str:
-        return "pruned" if self.stage.cut else "sparse" if self.stage.sr else "dense"
 
     def finish(self, output: Output) -> None:
         self.state, self.output, self.reason = "finished", output, ""

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from calfnet.errors import CalfnetError
+from calfnet.progress import say
 from calfnet.services.nodes import this_place
 from calfnet.store.objects import Store
 from calfnet.sweep.mailbox import Mailbox, open_mailbox
@@ -30,6 +32,7 @@ from calfnet.training.loop import Checkpoints, Metrics, OutOfMemoryError
 RETRIES = 5
 # An autoscaler sees demand for at least this many more trials at a time.
 WAITING_TICKETS = 16
+OUT_OF_TIME = "out of time"
 TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -55,21 +58,22 @@ def run_trials(
     store: Store,
     observer: Observer,
     early_stopping: bool = False,
+    deadline: float | None = None,
     compute: Compute = run_stage,
 ) -> None:
     """Bring about `count` trials to an end. Each is drawn from `trials` when a worker is ready."""
     shelf, share = Shelf(store), cluster.share(max(count, 1))
-    feed = _Feed(trials, count, shelf, observer)
+    feed = _Feed(trials, count, shelf, observer, deadline)
     if not (first := feed.peek()):
         return
-    if count == 1 and first.kind == "dense":
+    if count == 1 and first.stage.kind == "dense":
         train_in_team(first, cluster, shelf, partial(feed.progressed, first))
         feed.recheck()
     _tune(feed, share, cluster, early_stopping, compute)
     crowded = [t for t in feed.started.values() if t.out_of_memory and 0 < share.gpus < 1]
     for trial in crowded:
         trial.state = "waiting"
-    feed = _Feed(crowded, len(crowded), shelf, observer)
+    feed = _Feed(crowded, len(crowded), shelf, observer, deadline)
     _tune(feed, Share(share.cpus, 1), cluster, False, compute)
     # Not before the work: a sweep that has paused for long needs its own old checkpoints.
     shelf.drop_old_checkpoints()
@@ -112,6 +116,7 @@ def _tune(
             run_config=tune.RunConfig(
                 storage_path=folder,
                 verbose=0,
+                stop=_Deadline(feed),
                 callbacks=[_Relay(feed, mailbox), interrupt],
                 failure_config=tune.FailureConfig(max_failures=RETRIES),
             ),
@@ -134,9 +139,14 @@ class _Feed:
     """The trials that need a worker. Those that the store has an output for end on the spot."""
 
     def __init__(
-        self, trials: Iterable[Trial], count: int, shelf: Shelf, observer: Observer
+        self,
+        trials: Iterable[Trial],
+        count: int,
+        shelf: Shelf,
+        observer: Observer,
+        deadline: float | None,
     ) -> None:
-        self.shelf, self.observer = shelf, observer
+        self.shelf, self.observer, self.deadline = shelf, observer, deadline
         self.tickets: set[str] = set()
         """Tune's ids for the tickets that have no worker yet."""
         self.started: dict[str, Trial] = {}
@@ -151,10 +161,17 @@ class _Feed:
         """How many more trials may need a worker."""
         return max(0, self._undrawn) + bool(self._next)
 
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
     def peek(self) -> Trial | None:
         while not self._next and (trial := next(self._trials, None)):
             self._undrawn -= 1
-            if trial.state == "waiting":
+            if trial.state != "waiting":
+                continue
+            if self.is_late() and not self.shelf.output(trial.stage.key):
+                trial.state, trial.reason = "stopped", OUT_OF_TIME
+            else:
                 self.observer.began(trial)
                 self._next = trial
                 self.recheck()
@@ -222,6 +239,19 @@ class _AshaOfTickets(AshaByCost):
         return super().on_trial_result(tune_controller, trial, result)
 
 
+class _Deadline(tune.Stopper):
+    """Stops each trial at its first report past the feed's deadline."""
+
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return self.feed.is_late()
+
+    def stop_all(self) -> bool:
+        return False
+
+
 class _Interrupt(tune.Callback):
     """Passes Ctrl-C through Tune as an error, which alone makes it give its workers back."""
 
@@ -275,6 +305,11 @@ class _Relay(tune.Callback):
             return
         if output := self.feed.shelf.output(own.stage.key):
             own.finish(output)
+        elif own.state != "failed" and self.feed.is_late():
+            # It keeps its checkpoint and gets no verdict, so a run with more time goes on.
+            own.state, own.reason = "stopped", OUT_OF_TIME
+            say(f"{own.name}: stopped, {OUT_OF_TIME}")
+            return
         elif own.state != "failed":
             own.state = "stopped"
             own.reason = f"behind trials of like cost at epoch {own.metrics.get('epoch', 0):g}"

@@ -31,12 +31,22 @@ class Workshop:
     shelf: Shelf
     cluster: Cluster
     journal: Journal
+    deadline: float | None = None
+    """By `time.monotonic`. Past it, trials are stopped and keep their checkpoints."""
 
     def run(self, trials: Iterable[Trial], count: int, early_stopping: bool = False) -> None:
         self.cluster = refreshed(self.cluster)
         # Tune's loop calls the journal, and starts no trial while it waits for MLflow.
         with self.journal.tracker.outbox.in_background():
-            run_trials(trials, count, self.cluster, self.shelf.store, self.journal, early_stopping)
+            run_trials(
+                trials,
+                count,
+                self.cluster,
+                self.shelf.store,
+                self.journal,
+                early_stopping,
+                self.deadline,
+            )
 
 
 def dataset_of(recipe: Recipe) -> Dataset:
