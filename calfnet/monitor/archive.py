@@ -40,7 +40,7 @@ def watch_files(
     """The findings of each file that is new. The caller adds each to `ledger` as it comes."""
     known = {r.identity: r for camera in ledger.cameras() for r in ledger.recordings(camera)}
     new: dict[str, Recording] = {}
-    to_annotate = []
+    to_annotate: dict[str, Job] = {}
     for file in progress(list(dict.fromkeys(files)), "Listing"):
         recording = _recording(file, ledger)
         same = new.get(recording.identity) or known.get(recording.identity)
@@ -51,24 +51,24 @@ def watch_files(
                 f"{file.path} is in these results already, as {same.camera.name} from "
                 f"{time_text(same.camera, same.start)}. Give it as before, or choose another --out."
             )
+        # A fault may have been the disk's or the network's, so its file gets another try.
         if same is None or (same.faults and same.path == recording.path):
             new[recording.identity] = recording
-        elif (
-            study.annotate
-            and same.identity in known
-            and not annotated_path(study.out, same).exists()
-        ):
-            to_annotate.append(Job(replace(same, path=recording.path), [], study))
+        earlier = known.get(recording.identity)
+        if earlier and study.annotate and not annotated_path(study.out, earlier).exists():
+            to_annotate[earlier.identity] = Job(replace(earlier, path=recording.path), [], study)
     recordings = sorted(new.values(), key=lambda each: (each.camera.number, each.start))
     waves = _waves(recordings) if spread else [[recording] for recording in recordings]
 
-    def findings() -> Iterator[Findings]:
-        for wave in waves:
-            jobs = [Job(r, ledger.observed(r.camera, since=r.start), study) for r in wave]
-            yield from (spread or map)(watch_file, jobs)
+    def job(recording: Recording) -> Job:
+        seen = ledger.observed(recording.camera, since=recording.start)
+        annotate = study.annotate and recording.identity not in known
+        return Job(recording, seen, replace(study, annotate=annotate))
 
-    yield from progress(findings(), "Videos", len(recordings))
-    for _ in progress((spread or map)(watch_file, to_annotate), "Annotating", len(to_annotate)):
+    each = spread or map
+    findings = (found for wave in waves for found in each(watch_file, list(map(job, wave))))
+    yield from progress(findings, "Videos", len(recordings))
+    for _ in progress(each(watch_file, [*to_annotate.values()]), "Annotating", len(to_annotate)):
         pass
 
 
@@ -78,7 +78,7 @@ def _recording(file: File, ledger: Ledger) -> Recording:
     try:
         seconds = video.stated_seconds() or 0
         identity = identity_of(file.path)
-        if file.start is None:  # Another video under an old name is no longer version of it.
+        if file.start is None:  # The first frame tells a file that grew from one that was replaced.
             with video.open() as container:
                 key += hashlib.sha256(bytes(next(container.demux(video=0)))).hexdigest()
     except (CalfnetError, av.FFmpegError):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -40,28 +41,18 @@ def open_results(
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".lock", timeout=0), closing(Ledger(out, method)) as ledger:
             _check_same(ledger, method)
-            copy = model_of(ledger)
-            for file in _model_files(model):
-                name = file.relative_to(model) if model.is_dir() else file.name[len(model.name) :]
-                target = copy / name if model.is_dir() else Path(f"{copy}{name}")
-                if not target.exists():
-                    with replacing(target) as draft:
-                        shutil.copyfile(file, draft)
-            classes = tuple(ledger.classes)
-            yield (
-                ledger,
-                Study(
-                    out=out,
-                    model=copy,
-                    classes=classes,
-                    settings=ledger.settings,
-                    annotate=annotate,
-                ),
+            _copy_model(model, copy := model_of(ledger))
+            classes, settings = tuple(ledger.classes), ledger.settings
+            study = Study(
+                out=out, model=copy, classes=classes, settings=settings, annotate=annotate
             )
+            yield ledger, study
     except Timeout:
         raise CalfnetError(f"another `calfnet monitor` is writing to {out}.") from None
     except OSError as error:
         raise CalfnetError(f"cannot write to {out}: {error.strerror}.") from error
+    except sqlite3.OperationalError as error:
+        raise CalfnetError(f"cannot write to {out / LEDGER}: {error}.") from error
 
 
 def model_of(ledger: Ledger) -> Path:
@@ -72,6 +63,14 @@ def model_of(ledger: Ledger) -> Path:
 def _model_files(model: Path) -> list[Path]:
     files = sorted(model.iterdir()) if model.is_dir() else [model, engine_description(model)]
     return [file for file in files if file.is_file()]
+
+
+def _copy_model(model: Path, copy: Path) -> None:
+    for file in _model_files(model):
+        ending = file.name.removeprefix(model.name)
+        if not (target := copy / file.name if model.is_dir() else Path(f"{copy}{ending}")).exists():
+            with replacing(target) as draft:
+                shutil.copyfile(file, draft)
 
 
 def _method(model: Path, settings: Settings) -> dict[str, Any]:

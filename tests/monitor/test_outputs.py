@@ -81,6 +81,16 @@ def test_the_boris_project_pairs_every_state_and_is_kept_once_edited(monitor, ou
     assert (out / "project.boris").read_text() == "corrected"
 
 
+def test_another_try_at_a_damaged_file_leaves_its_annotated_video_whole(monitor, out, tmp_path):
+    video = film(tmp_path / "a.mkv")
+    video.write_bytes(video.read_bytes()[: video.stat().st_size * 3 // 4])
+    for _ in range(2):
+        result = monitor(video, "--annotate")
+        (path,) = (out / "annotated").iterdir()
+        assert result["problems"]
+        assert len(list(Video(path))) == pytest.approx(2 * result["observed_seconds"], abs=1)
+
+
 def test_an_annotated_video_can_be_asked_for_later(monitor, out, tmp_path):
     video = film(tmp_path / "a.mp4")
     monitor(video)
