@@ -4,6 +4,7 @@ A team only ever saves time. Whatever goes wrong in it, the stage goes on from i
 an ordinary trial.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -121,6 +122,7 @@ def _work(
 ) -> None:
     from calfnet.sweep.rendezvous import join_team
 
+    logging.getLogger().setLevel(logging.WARNING)  # Train has set every library talking.
     torch.set_num_threads(threads)
     team = join_team()
     mailbox.put("places", this_place())

@@ -19,9 +19,9 @@ from calfnet.sweep.journal import Journal
 from calfnet.sweep.recipe import DEMO_DATA, Recipe
 from calfnet.sweep.resources import Cluster, ready_cluster, refreshed
 from calfnet.sweep.shelf import Shelf
-from calfnet.sweep.stages import STAGE_VERSION, digest_of
+from calfnet.sweep.stages import STAGE_VERSION, digest_of, run_stage
 from calfnet.sweep.trial import Trial
-from calfnet.sweep.tuning import run_trials
+from calfnet.sweep.tuning import Compute, run_trials
 
 
 @dataclass(kw_only=True)
@@ -33,6 +33,7 @@ class Workshop:
     journal: Journal
     deadline: float | None = None
     """By `time.monotonic`. Past it, trials are stopped and keep their checkpoints."""
+    compute: Compute = run_stage
 
     def run(self, trials: Iterable[Trial], count: int, early_stopping: bool = False) -> None:
         self.cluster = refreshed(self.cluster)
@@ -46,6 +47,7 @@ class Workshop:
                 self.journal,
                 early_stopping,
                 self.deadline,
+                self.compute,
             )
 
 

@@ -1,139 +1,123 @@
-"""compose.yaml's own commands and variables, run as processes instead of containers.
-
-Each service gets a home and a working folder of its own, and finds the others by their names.
-"""
+"""The stack of infra/ with a head and two workers: who gets in, sweeps, and failures."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
+import signal
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import boto3
 import psutil
 import pytest
 import requests
+import torch
 import yaml
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
-from calfnet.services.seaweed import find_weed
+from calfnet.models.weights import save_detector
+from calfnet.store.objects import open_store
+from calfnet.store.tracking import connect_tracking
+from calfnet.sweep.shelf import Shelf
+from tests.conftest import lacking
+from tests.infra.compose import POSTGRES, ROOT, WORKERS, Stack, until
 from tests.isolation import OUTSIDE, watching
 
 pytestmark = pytest.mark.stack
 
-ROOT = Path(__file__).parents[2]
-PATH = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-# What PostgreSQL's image does with its two variables. It refuses to run as root.
-POSTGRES = """
-echo "$POSTGRES_PASSWORD" > password
-initdb -D db -U "$POSTGRES_USER" --pwfile=password --auth=scram-sha-256 --no-sync
-echo "create database $POSTGRES_USER" | postgres --single -D db postgres
-echo "host all all all scram-sha-256" >> db/pg_hba.conf
-exec postgres -D db -h 0.0.0.0 -k ""
-"""
-
-
-def assignments(text):
-    return dict(re.findall(r'^(?:export |ENV )?(\w+)="?([^"\n]*)', text, re.MULTILINE))
-
-
-class Stack:
-    def __init__(self, folder, attempts):
-        self.folder, self.attempts, self.processes = folder, attempts, {}
-        shutil.copy(ROOT / "infra" / "make_secrets.py", folder)
-        subprocess.run([sys.executable, folder / "make_secrets.py"], check=True)
-        self.secrets = assignments((folder / ".env").read_text())
-        text = (ROOT / "infra" / "compose.yaml").read_text()
-        text = re.sub(r"\$\{(\w+):[-?]([^}]*)\}", lambda m: self.secrets.get(m[1], m[2]), text)
-        self.services = yaml.safe_load(text)["services"]
-        names = " ".join([*self.services, os.uname().nodename])
-        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{OUTSIDE} {names}\n")
-
-    def start(self, name, service=None, command=None, extra=()):
-        service, home = self.services[service or name], self.folder / name
-        home.mkdir()
-        variables = {
-            "HOME": str(home),
-            "RAY_TMPDIR": str(home),
-            "PATH": PATH,
-            "PYTHONUNBUFFERED": "1",
-        }
-        if service["image"] == "calfnet":
-            image = (ROOT / "infra" / "Dockerfile").read_text()
-            variables |= assignments(image)
-            (home / re.search(r"RUN touch ~/(\S+)", image)[1]).touch()
-            for part in ("infra", "jobs"):
-                (home / part).symlink_to(ROOT / part)
-        command = command or [*service.get("entrypoint", []), *service["command"], *extra]
-        command = [find_weed() if w == "weed" else w.replace("=/data", f"={home}") for w in command]
-        named = f'mount --bind {self.folder}/hosts /etc/hosts && exec "$@"'
-        with (home / "log").open("w") as log:
-            self.processes[name] = psutil.Popen(
-                ["unshare", "--mount", "sh", "-c", named, "sh", *command],
-                cwd=home,
-                env=variables | service["environment"],
-                stdout=log,
-                stderr=log,
-            )
-
-    def wait(self, name):
-        joined = ["grep", "Ray runtime started", self.folder / name / "log"]
-        check = self.services[name]["healthcheck"]["test"][1:] if name in self.services else joined
-        deadline = time.monotonic() + 180
-        while subprocess.run(check, capture_output=True).returncode:
-            assert self.processes[name].poll() is None, (self.folder / name / "log").read_text()
-            assert time.monotonic() < deadline
-            time.sleep(0.3)
-
-    def client(self, *command):
-        """Run a command in a user's shell that has read client.env."""
-        variables = {"HOME": str(self.folder), "PATH": PATH}
-        variables |= assignments((self.folder / "client.env").read_text())
-        done = subprocess.run(
-            command, env=variables, cwd=self.folder, capture_output=True, text=True, timeout=600
-        )
-        assert self.attempts() == set()
-        return done
-
-    def stop(self):
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.cwd().startswith(f"{self.folder}/"):
-                    process.kill()
-        for process in self.processes.values():
-            process.wait()
+SMALL = ["imgsz=64", "finetune.epochs=1", "search.sp=1.2", "search.sr=0", "search.method=lamp"]
+SMALL += ["search.refit=false", "search.early_stopping=false", "resources.checkpoint_seconds=0"]
+SMALL += ["best.max_drop=1", "best.max_class_drop=1", "best.max_slice_drop=1", "resources.cpus=1"]
 
 
 @pytest.fixture(scope="module")
-def stack(isolated):
+def services(isolated, weed, pen_folder):
     (initdb, *_) = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")), "initdb"]
     if not shutil.which(initdb):
-        pytest.skip("needs PostgreSQL's server")
+        lacking("PostgreSQL's server")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, watching() as attempts:
         stack = Stack(Path(folder), lambda: {a for a in attempts() if a[0] != OUTSIDE})
         try:
             script = f"PATH={Path(shutil.which(initdb)).parent}:$PATH {POSTGRES}"
             stack.start("postgres", command=["unshare", "--map-user=1", "sh", "-ec", script])
-            for name in ("s3", "bucket", "head"):
+            for name in ("s3", "bucket"):
                 stack.start(name)
             stack.wait("postgres")
             stack.start("mlflow")
-            stack.wait("head")
-            # Containers would each have their own ports and sockets.
-            for name, first in {"one": 20000, "two": 21000}.items():
-                ports = [f"--min-worker-port={first}", f"--max-worker-port={first + 999}"]
-                extra = [*ports, "--dashboard-agent-listen-port=0", "--num-cpus=1"]
-                extra.append(f"--temp-dir={folder}/{name}/ray")
-                stack.start(name, "cpu-worker", extra=extra)
-                stack.wait(name)
+            stack.start_ray()
             stack.wait("mlflow")
-            assert stack.processes["bucket"].wait() == 0
+            assert stack.exit_status("bucket") == 0
+            imported = stack.client("calfnet", "data", "import", pen_folder, "--name", "barn")
+            assert imported.returncode == 0, imported.stderr
             yield stack
         finally:
             stack.stop()
+
+
+@pytest.fixture
+def stack(services, monkeypatch):
+    """The services with all of Ray running, and this process set up as their client."""
+    for name, value in services.client_variables().items():
+        if not name.startswith("RAY_"):
+            monkeypatch.setenv(name, value)
+    services.start_ray()
+    yield services
+    for name in [name for name in services.processes if name.startswith("driver")]:
+        print(services.log(name))
+        services.kill(name)
+
+
+@pytest.fixture(scope="module")
+def sweep(narrow, tmp_path_factory):
+    """The command for a small sweep, by default of one cut of a narrow model."""
+    save_detector(narrow, path := tmp_path_factory.mktemp("narrow") / "narrow.safetensors")
+
+    def sweep(name, *settings, model=path):
+        options = [f"--set={setting}" for setting in (*SMALL, *settings)]
+        return ["calfnet", "sweep", "--data=barn", f"--name={name}", f"--model={model}", *options]
+
+    return sweep
+
+
+def runs_of(name):
+    """A sweep's runs by name. Its own is under "sweep"."""
+    tracker = connect_tracking()
+    experiment = tracker.client.get_experiment_by_name("calfnet")
+    runs = list(tracker.search(experiment.experiment_id, "")) if experiment else []
+    parents = {run.info.run_id: run for run in runs if run.info.run_name == name}
+    named = [("sweep", run) for run in parents.values()]
+    named += [
+        (r.info.run_name, r) for r in runs if r.data.tags.get("mlflow.parentRunId") in parents
+    ]
+    assert len(dict(named)) == len(named), "a run is doubled"
+    return dict(named)
+
+
+def training(name):
+    """The runs of a sweep's cut models that have trained an epoch."""
+    runs = runs_of(name).values()
+    return [
+        r for r in runs if "box_loss" in r.data.metrics and r.data.tags["calfnet.kind"] != "dense"
+    ]
+
+
+def trials_by_node(stack):
+    return Counter(
+        name for name in WORKERS for process in stack.processes_of(name) if is_trial(process)
+    )
+
+
+def is_trial(process):
+    with suppress(psutil.Error):
+        return process.name().startswith("ray::Implicit")
+
+
+def finish(stack, driver):
+    assert stack.exit_status(driver) == 0, stack.log(driver)
+    return stack.log(driver)
 
 
 def test_requests_without_credentials_are_refused(stack):
@@ -145,30 +129,162 @@ def test_requests_without_credentials_are_refused(stack):
         requests.get(f"http://{OUTSIDE}:8888/buckets/calfnet/")
 
 
-def test_the_doctor_finds_every_node_sound(stack):
+def test_the_doctor_reaches_every_node_and_sees_that_its_gpus_are_not_real(stack):
     done = stack.client("ray", "job", "submit", "--", "calfnet", "doctor", "--json")
-    assert done.returncode == 0, done.stdout
-    report = json.loads(re.search(r'^\{"ok".*', done.stdout, re.MULTILINE)[0])
-    assert len({check["where"] for check in report["checks"]}) == 4
+    checks = json.loads(re.search(r'^\{"ok".*', done.stdout, re.MULTILINE)[0])["checks"]
+    assert len({check["where"] for check in checks}) == 4
+    faults = [check["part"] for check in checks if not check["ok"]]
+    assert faults == ([] if torch.cuda.is_available() else ["GPUs", "GPUs"])
 
 
-def test_a_sweep_spreads_over_the_workers_and_is_promoted_from_outside(
-    stack, pen_folder, tiny_sweep
-):
-    assert stack.client("calfnet", "data", "import", pen_folder, "--name", "barn").returncode == 0
-    done = stack.client(
-        "ray", "job", "submit", "--", "jobs/prune_sweep.py", "--data", "barn", *tiny_sweep
-    )
+def test_a_sweep_spreads_over_the_workers_and_is_promoted_from_outside(stack, sweep):
+    settings = ["dense.epochs=2", "resources.dense_gpus=2", "search.sp=4,6", "finetune.epochs=8"]
+    _, _, *options = sweep("spread", *settings, model="yolov8n")
+    code = shutil.copytree(ROOT / "jobs", stack.folder / "code" / "jobs").parent
+    job = ["--working-dir", code, "--", "python", "jobs/prune_sweep.py", *options]
+    done = stack.client("ray", "job", "submit", *job)
     assert done.returncode == 0, done.stdout
-    assert all((stack.folder / name / ".calfnet/cache/images").is_dir() for name in ("one", "two"))
-    promoted = stack.client("calfnet", "promote", "--json")
+    team = runs_of("spread")["dense"].data.tags["calfnet.ran_on"].split("; ")
+    assert len(set(team)) == 2
+    assert {run.data.tags["calfnet.ran_on"] for run in training("spread")} == set(team)
+    assert all((stack.folder / name / ".calfnet/cache/images").is_dir() for name in WORKERS)
+
+    promoted = stack.client("calfnet", "promote", "spread", "--json")
     assert json.loads(promoted.stdout or "{}").get("version") == 1, promoted.stderr
-    shown = done.stdout + stack.client("ray", "job", "list").stdout
+    shown = done.stdout + stack.client("ray", "job", "list").stdout + str(runs_of("spread"))
     shown += "".join(log.read_text() for log in stack.folder.glob("*/log"))
     assert [name for name, secret in stack.secrets.items() if secret in shown] == []
 
 
-def test_secrets_are_private_and_made_once(stack):
+def test_trials_pack_as_asked_and_ctrl_c_ends_them_all(stack, sweep):
+    settings = ["search.sp=1.1,1.2,1.3,1.4,1.5", "finetune.epochs=10000", "resources.gpus=0.5"]
+    driver = stack.on_head(*sweep("packed", *settings, "resources.checkpoint_seconds=60"))
+    until(lambda: len(training("packed")) >= 4)
+    assert trials_by_node(stack) == {"one": 2, "two": 2}
+    stack.processes[driver].send_signal(signal.SIGINT)
+    assert stack.exit_status(driver) == 1
+    assert [run.info.status for run in training("packed")] == ["KILLED"] * 4
+    assert "RUNNING" not in {run.info.status for run in runs_of("packed").values()}
+    until(lambda: not trials_by_node(stack))
+
+
+def test_a_trial_outlives_its_node_its_driver_its_head_and_both_services(stack, sweep):
+    epochs = 70
+    command = sweep("shaken", f"finetune.epochs={epochs}", "finetune.seed=1")
+
+    def epoch():
+        return max((run.data.metrics["epoch"] for run in training("shaken")), default=0)
+
+    def goes_on():
+        start = epoch()
+        until(lambda: epoch() >= start + 3)
+
+    driver = stack.on_head(*command)
+    goes_on()
+    ids = {name: run.info.run_id for name, run in runs_of("shaken").items()}
+
+    (lost,) = trials_by_node(stack)
+    stack.kill(lost)
+    goes_on()
+    assert trials_by_node(stack).keys() == WORKERS.keys() - {lost}
+
+    stack.kill(driver)
+    until(lambda: not trials_by_node(stack))
+    driver = stack.on_head(*command)
+    goes_on()
+
+    stack.kill("head", driver, *WORKERS.keys() - {lost})
+    stack.start_ray()
+    driver = stack.on_head(*command)
+    goes_on()
+
+    store = open_store()
+    stack.kill("mlflow")
+    until(lambda: "MLflow is not taking records" in stack.log(driver))
+    before = store.written_at("stages/")
+    until(lambda: store.written_at("stages/") != before)
+    stack.kill("s3")
+    stack.start("mlflow")
+    stack.wait("mlflow")
+    until(lambda: epoch() == epochs)
+    time.sleep(5)  # The finished stage meets the outage too.
+    assert training("shaken")[0].info.status == "RUNNING"
+    stack.start("s3")
+    finish(stack, driver)
+
+    runs, (trial,) = runs_of("shaken"), training("shaken")
+    assert ids.items() <= {name: run.info.run_id for name, run in runs.items()}.items()
+    assert {run.info.status for run in runs.values()} == {"FINISHED"}
+    outputs = [Shelf(store).output(key.split("/")[1]) for key in store.keys("stages/")]
+    (kept,) = (each.history for each in outputs if each and len(each.history) > epochs)
+    # An epoch that was computed twice took two different times.
+    logged = connect_tracking().client.get_metric_history(trial.info.run_id, "epoch_seconds")
+    repeated = [point.step for point in logged if point.value != kept[point.step]["epoch_seconds"]]
+    print(f"Repeated epochs: {repeated}")
+    assert len(repeated) <= 3
+    assert {point.step for point in logged} == set(range(1, epochs + 1))
+    assert len(logged) <= epochs + len(repeated)
+
+
+def test_two_sweeps_share_a_stage_which_is_mended_when_damaged(stack, sweep):
+    def weights(log):
+        return Path(json.loads(re.search(r'^\{"name".*', log, re.MULTILINE)[0])["best"]["weights"])
+
+    settings = ["finetune.epochs=20", "finetune.seed=2", "task=twins"]
+    commands = [[*sweep(name, *settings), "--json"] for name in ("left", "right")]
+    left, right = (weights(finish(stack, each)) for each in [stack.on_head(*c) for c in commands])
+    assert left.read_bytes() == right.read_bytes()
+    assert all("calfnet.ran_on" in training(name)[0].data.tags for name in ("left", "right"))
+    assert stack.client("calfnet", "promote", "left").returncode == 0
+
+    store, client = open_store(), boto3.client("s3")
+    where = {"Bucket": "calfnet", "Key": f"store/weights/{left.parent.name}.safetensors"}
+    client.put_object(**where, Body=b"rot", Metadata=client.head_object(**where)["Metadata"])
+    ended = [key for key in store.keys("stages/") if key.endswith("output.json")]
+    for key in (leftovers := [key.replace("output.json", "checkpoint") for key in ended]):
+        store.write(key, b"late")
+    log = finish(stack, stack.on_head(*commands[0]))
+    assert "is damaged, so the stage is computed again" in log
+    assert (
+        store.read(f"weights/{weights(log).parent.name}.safetensors") == weights(log).read_bytes()
+    )
+    assert not set(leftovers) & set(store.keys("stages/"))
+    served = stack.client("calfnet", "info", "models:/calfnet-twins@champion")
+    assert served.returncode == 0, served.stderr
+
+
+def test_a_sweep_makes_the_autoscaler_start_workers_from_none(stack, sweep):
+    kinds = {
+        "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        "gpu": {"resources": {"CPU": 1, "GPU": 1}, "node_config": {}, "max_workers": 2},
+    }
+    # Ray's real autoscaler, with its provider that starts nodes as processes.
+    provider = {"type": "fake_multinode", "launch_multiple": True, "use_node_id_as_ip": True}
+    provider |= {"head_node_id": FAKE_HEAD_NODE_ID, "disable_node_updaters": True}
+    provider |= {"disable_launch_config_check": True}
+    config = {"cluster_name": "growing", "provider": provider, "auth": {}, "max_workers": 2}
+    config |= {"available_node_types": kinds, "head_node_type": "ray.head.default"}
+    (path := stack.folder / "growing.yaml").write_text(yaml.safe_dump(config))
+    variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
+    variables |= {
+        "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
+        "RAY_NODE_TYPE_NAME": "ray.head.default",
+    }
+    variables |= {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID}
+    stack.kill("head", *WORKERS)
+    stack.start("head", extra=[f"--autoscaling-config={path}"], variables=variables)
+    try:
+        stack.wait("head")
+        settings = ["search.sp=1.1,1.3", "finetune.epochs=10000", "finetune.seed=3"]
+        driver = stack.on_head(*sweep("growing", *settings))
+        until(lambda: len(training("growing")) == 2)
+        assert "Asking the autoscaler for a worker with a GPU" in stack.log(driver)
+    finally:
+        stack.kill("head")
+
+
+def test_secrets_are_private_and_made_once(services):
+    stack = services
     before = (stack.folder / ".env").read_text()
     assert stack.client("python", "make_secrets.py").returncode == 1
     assert (stack.folder / ".env").read_text() == before
