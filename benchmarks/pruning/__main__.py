@@ -29,7 +29,7 @@ from calfnet.hardware import best_device
 from calfnet.models.detector import Detector, size_of
 from calfnet.models.weights import load_detector
 from calfnet.progress import say
-from calfnet.pruning.settings import ALIGNMENT, NOTHING, Cut
+from calfnet.pruning.settings import ALIGNMENT, Cut
 from calfnet.training.loop import train
 from calfnet.training.settings import ADAPTING, FINE_TUNING_EPOCHS, Training
 from calfnet.training.sparsity import Sparsity
@@ -128,22 +128,12 @@ def search(bench: Bench, share: float) -> None:
 
 @main.command()
 @click.option("--gflops", default=2.0)
-@click.option("--controls/--no-controls", default=True, help="Random, and from scratch.")
 @click.pass_obj
-def small(bench: Bench, gflops: float, controls: bool) -> None:
-    """`calfnet prune --max-gflops 2` beside dense YOLOv8n-P2."""
-    models = _pruned(bench, "small", gflops, NOTHING, Cut.round, controls)
-    click.echo(table(HEADER, bench.rows({"yolov8n-p2": bench.dense(), **models})))
-
-
-@main.command()
-@click.option("--gflops", default=2.0)
-@click.option("--controls/--no-controls", default=True, help="Random, and from scratch.")
-@click.pass_obj
-def fast(bench: Bench, gflops: float, controls: bool) -> None:
-    """`calfnet prune --max-gflops 2 --drop P2 --runtime onnx` beside dense YOLOv8n."""
-    models = {"yolov8n": bench.dense("yolov8n")}
-    models |= _pruned(bench, "fast", gflops, "P2", ALIGNMENT["onnx"], controls)
+def fast(bench: Bench, gflops: float) -> None:
+    """`calfnet prune --max-gflops 2 --drop P2 --runtime onnx` beside both dense models."""
+    pruned = _pruned(bench, gflops)
+    click.echo(table(HEADER, bench.rows({"yolov8n-p2": bench.dense(), **pruned})))
+    models = {"yolov8n": bench.dense("yolov8n"), **pruned}
     sizes = [(sample.height, sample.width) for sample in bench.dataset.samples]
     rows, runtimes = bench.rows(models), ("onnx", "openvino")
     for runtime in runtimes:
@@ -170,32 +160,24 @@ def screening(bench: Bench, epochs: int) -> None:
     click.echo(f"Spearman's rank correlation: {correlation:.2f}")
 
 
-def _pruned(
-    bench: Bench, name: str, gflops: float, drop: str, rounding: int, controls: bool
-) -> dict[str, Detector]:
-    """calfnet's model, the same with a random cut, and that shape trained for as long."""
-    parent, spent = bench.dense(), 0.0
-    if drop != NOTHING:
-        adapted = bench.made(
-            f"no-{drop}",
-            lambda: train(bench.pruner(bench.dense()).shallower(drop), bench.dataset, ADAPTING),
-        )
-        parent, spent = adapted.detector, adapted.cpu_seconds
-    cut = replace(OURS, sp=size_of(parent)["gflops"] / gflops, round=rounding, min_width=rounding)
+def _pruned(bench: Bench, gflops: float) -> dict[str, Detector]:
+    """calfnet's model, the same with a random cut, and that cut's shape trained for as long."""
+
+    def adapt() -> Detector:
+        return train(bench.pruner(bench.dense()).shallower("P2"), bench.dataset, ADAPTING)
 
     def tuned(cut: Cut) -> Detector:
         return bench.tuned(bench.pruner(parent).prune(cut), FINE_TUNING_EPOCHS)
 
-    name = f"{name}-{gflops:g}"
+    adapted, width = bench.made("no-P2", adapt), ALIGNMENT["onnx"]
+    parent, name = adapted.detector, f"fast-{gflops:g}"
+    cut = replace(OURS, sp=size_of(parent)["gflops"] / gflops, round=width, min_width=width)
     ours = bench.made(name, partial(tuned, cut))
-    if not controls:
-        return {"calfnet": ours.detector}
-    # Per layer, since random scores would starve some layers at random.
+    # Per layer, since random scores would starve some layers.
     chance = replace(cut, method="random", scope="layer")
     random = bench.made(f"{name}-random", partial(tuned, chance))
-    scratch = bench.made(
-        f"{name}-scratch", partial(_from_scratch, bench, parent, chance, spent + ours.cpu_seconds)
-    )
+    seconds = adapted.cpu_seconds + ours.cpu_seconds
+    scratch = bench.made(f"{name}-scratch", partial(_from_scratch, bench, parent, chance, seconds))
     return {"calfnet": ours.detector, "random": random.detector, "scratch": scratch.detector}
 
 
