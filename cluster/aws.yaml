@@ -24,8 +24,7 @@ available_node_types:
       InstanceType: m6i.xlarge
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 256, Encrypted: true}}]
   gpu:
-    # A sweep uses the workers that it finds at its start. The autoscaler replaces lost ones.
-    min_workers: 4
+    min_workers: 0 # A sweep asks for as many as its trials need.
     max_workers: 4
     resources: {}
     node_config:

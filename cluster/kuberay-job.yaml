@@ -12,6 +12,7 @@ spec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 600}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"} # It runs drivers, and no trials.
       template:
@@ -24,9 +25,8 @@ spec:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:
       - groupName: gpu
-        # A sweep uses the workers that it finds at its start. The autoscaler replaces lost ones.
-        replicas: 2
-        minReplicas: 2
+        replicas: 0 # A sweep asks for as many as its trials need.
+        minReplicas: 0
         maxReplicas: 8
         rayStartParams: {}
         template:

@@ -168,20 +168,26 @@ class Tracker:
 
     def _experiment_id(self, name: str) -> str:
         if name not in self._ids:
-            found = self.client.get_experiment_by_name(name)
-            if found and found.lifecycle_stage != "active":
+            found = self.client.get_experiment_by_name(name) or self._new_experiment(name)
+            if found.lifecycle_stage != "active":
                 raise CalfnetError(
                     f"The MLflow experiment {name} was deleted. Bring it back with "
                     f"`mlflow experiments restore -x {found.experiment_id}`."
                 )
-            # The embedded mode has no server to proxy artifacts, so these go to their folder.
-            location = local_folder() / "artifacts" / _digest(name)
-            self._ids[name] = (
-                found.experiment_id
-                if found
-                else self.client.create_experiment(name, location.as_uri() if self._local else None)
-            )
+            self._ids[name] = found.experiment_id
         return self._ids[name]
+
+    def _new_experiment(self, name: str) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        # The embedded mode has no server to proxy artifacts, so these go to their folder.
+        location = local_folder() / "artifacts" / _digest(name)
+        try:
+            self.client.create_experiment(name, location.as_uri() if self._local else None)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another machine was quicker.
+                raise
+        return self.client.get_experiment_by_name(name)
 
     def _find_or_create(self, experiment: str, lineage: list[tuple[str, str]]) -> str:
         key, name = lineage[-1]

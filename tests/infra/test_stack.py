@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import tempfile
-import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,10 @@ import pytest
 import requests
 import torch
 import yaml
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import (
+    FAKE_HEAD_NODE_ID,
+    FakeMultiNodeProvider,
+)
 
 from calfnet.models.weights import save_detector
 from calfnet.store.objects import open_store
@@ -207,7 +209,7 @@ def test_a_trial_outlives_its_node_its_driver_its_head_and_both_services(stack, 
     stack.start("mlflow")
     stack.wait("mlflow")
     until(lambda: epoch() == epochs)
-    time.sleep(5)  # The finished stage meets the outage too.
+    until(lambda: "store/weights/" in stack.log(driver))  # The finished stage meets the outage.
     assert training("shaken")[0].info.status == "RUNNING"
     stack.start("s3")
     finish(stack, driver)
@@ -215,7 +217,7 @@ def test_a_trial_outlives_its_node_its_driver_its_head_and_both_services(stack, 
     runs, (trial,) = runs_of("shaken"), training("shaken")
     assert ids.items() <= {name: run.info.run_id for name, run in runs.items()}.items()
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
-    outputs = [Shelf(store).output(key.split("/")[1]) for key in store.keys("stages/")]
+    outputs = map(Shelf(store).output, {key.split("/")[1] for key in store.keys("stages/")})
     (kept,) = (each.history for each in outputs if each and len(each.history) > epochs)
     # An epoch that was computed twice took two different times.
     logged = connect_tracking().client.get_metric_history(trial.info.run_id, "epoch_seconds")
@@ -259,11 +261,14 @@ def test_a_sweep_makes_the_autoscaler_start_workers_from_none(stack, sweep):
         "gpu": {"resources": {"CPU": 1, "GPU": 1}, "node_config": {}, "max_workers": 2},
     }
     # Ray's real autoscaler, with its provider that starts nodes as processes.
-    provider = {"type": "fake_multinode", "launch_multiple": True, "use_node_id_as_ip": True}
+    module = f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"
+    provider = {"type": "external", "module": module, "gcs_address": f"{OUTSIDE}:6379"}
+    provider |= {"launch_multiple": True, "use_node_id_as_ip": True}
     provider |= {"head_node_id": FAKE_HEAD_NODE_ID, "disable_node_updaters": True}
     provider |= {"disable_launch_config_check": True}
     config = {"cluster_name": "growing", "provider": provider, "auth": {}, "max_workers": 2}
     config |= {"available_node_types": kinds, "head_node_type": "ray.head.default"}
+    config |= {f"{kind}setup_commands": [] for kind in ("", "head_", "worker_")}
     (path := stack.folder / "growing.yaml").write_text(yaml.safe_dump(config))
     variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     variables |= {
@@ -277,7 +282,8 @@ def test_a_sweep_makes_the_autoscaler_start_workers_from_none(stack, sweep):
         stack.wait("head")
         settings = ["search.sp=1.1,1.3", "finetune.epochs=10000", "finetune.seed=3"]
         driver = stack.on_head(*sweep("growing", *settings))
-        until(lambda: len(training("growing")) == 2)
+        until(lambda: len(training("growing")) == 2 or stack.processes[driver].poll() is not None)
+        assert len(training("growing")) == 2
         assert "Asking the autoscaler for a worker with a GPU" in stack.log(driver)
     finally:
         stack.kill("head")
