@@ -5,13 +5,13 @@ Accuracy is on the test split. Cameras are the seconds of 1080p H.265 without B-
 """
 
 import json
+import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import click
 
-from benchmarks.monitor_speed import CAMERA, calfnet, rate
+from benchmarks.monitor_speed import CAMERA, calfnet
 from benchmarks.monitor_videos import camera_video
 from benchmarks.pen import benchmark_pen
 from calfnet.cli.output import table
@@ -48,10 +48,20 @@ def prepared(weights: Path) -> list[tuple[str, str, str, float, float, float]]:
     return json.loads((folder / "scores.json").read_text())
 
 
+def _cameras(model: Path, seconds: int) -> float:
+    """From the difference between a long video and a short one, which leaves out loading."""
+    took = []
+    for length in (2, 2, 2 + seconds):
+        video, start = camera_video(length, 0), time.perf_counter()
+        calfnet(model, video, Settings().every)
+        took.append(time.perf_counter() - start)
+    return seconds / (took[2] - took[1])
+
+
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, required=True, type=Path)
 @click.option("--timed/--untimed", default=True, help="Untimed, it only exports and scores.")
-@click.option("--seconds", default=36, help="Of video.")
+@click.option("--seconds", default=46, help="Of video.")
 def main(models: tuple[Path, ...], timed: bool, seconds: int) -> None:
     rows = []
     for model in models:
@@ -61,9 +71,7 @@ def main(models: tuple[Path, ...], timed: bool, seconds: int) -> None:
             if timed:
                 latency = time_predictor(open_predictor(Path(file)), shape, 1.5).median_ms
             if timed and format != "torch":  # The monitor runs weights as ONNX.
-                cameras = rate(
-                    partial(calfnet, Path(file)), camera_video(seconds, 0), Settings().every
-                )
+                cameras = _cameras(Path(file), seconds)
             rows.append([model.stem, format, precision, *scores, latency, cameras])
     header = ["model", "format", "precision", "val mAP50", "mAP50", "mAP50-95", "ms", "cameras"]
     click.echo(table(header, rows))

@@ -4,8 +4,8 @@ Both sides have every core, the model's own input size and a warm start. calfnet
 tracking, snapshots, clips and reports, and Ultralytics' is detection alone. The video is synthetic.
 """
 
+import itertools
 import multiprocessing
-import statistics
 import tempfile
 import time
 from collections import deque
@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+import numpy as np
 import psutil
 import torch
 from ultralytics import YOLO
@@ -61,11 +62,23 @@ def decode_chosen(video: Path, every: float) -> None:
         deque(pool.map(lambda g: deque(chosen_frames(g, reel.stream), 0), reel.groups()), 0)
 
 
-def rate(side: Side, video: Path, every: float) -> float:
-    """Seconds of footage a second."""
-    start = time.perf_counter()
+def rates(side: Side, video: Path, every: float) -> tuple[float, float]:
+    """Seconds of footage for each second of the clock, and for each second of a core's time."""
+    seconds = Video(video).stated_seconds() or 0
+    start, used = time.perf_counter(), time.process_time()
     side(video, every)
-    return (Video(video).stated_seconds() or 0) / (time.perf_counter() - start)
+    return seconds / (time.perf_counter() - start), seconds / (time.process_time() - used)
+
+
+def compared(sides: dict[str, Side], video: Path, every: float, repeats: int) -> str:
+    """Medians of runs taken in turn. A ratio is the first side's rate over the row's."""
+    runs = [[rates(side, video, every) for side in sides.values()] for _ in range(repeats)]
+    medians = np.median(runs, 0)
+    rows = [
+        [name, *median.tolist(), *(medians[0] / median).tolist()]
+        for name, median in zip(sides, medians, strict=True)
+    ]
+    return table(["side", "footage s/s", "s/core s", "ratio", "ratio by core s"], rows)
 
 
 @click.group(help=__doc__)
@@ -93,20 +106,9 @@ def speed(pruned: Path, dense: Path, seconds: int, repeats: int) -> None:
         }
     for side in sides.values():
         side(camera_video(2, 4), 0.2)
-    rows = []
-    for stream, b_frames in STREAMS.items():
-        for every in (0.2, 2.0):
-            rates: dict[str, list[float]] = {name: [] for name in sides}
-            for _ in range(repeats):
-                for name, side in sides.items():
-                    if side is not decode_all or every < 1:
-                        rates[name].append(rate(side, camera_video(seconds, b_frames), every))
-            ours = statistics.median(rates["calfnet, pruned"])
-            for name, some in filter(lambda item: item[1], rates.items()):
-                median = statistics.median(some)
-                rows.append([stream, every, name, median, min(some), max(some), ours / median])
-    header = ["stream", "every", "side", "footage s/s", "least", "most", "calfnet's ratio"]
-    click.echo(table(header, rows))
+    for (stream, b_frames), every in itertools.product(STREAMS.items(), (0.2, 2.0)):
+        click.echo(f"\nOne frame in {every:g} s, {stream}")
+        click.echo(compared(sides, camera_video(seconds, b_frames), every, repeats))
 
 
 def _shape(model: Path) -> tuple[int, int]:
