@@ -157,3 +157,19 @@ def test_the_embedded_mode_writes_only_under_its_home(mlflow_database, tmp_path,
     run = tracker.open_run("calfnet", "key", "run")
     run.log_file(__file__)
     assert (tracker.shared, tracker.run_url(run), os.listdir()) == (False, None, [])  # noqa: PTH208
+
+
+def test_a_resumed_run_has_each_point_of_its_curves_once(mlflow_uri, experiment):
+    script = """import sys
+from calfnet.store.tracking import connect_tracking
+run = connect_tracking().open_run(sys.argv[1], "key", "run")
+for step in (1, 2):
+    run.log_metrics({"loss": 1 / step}, step)
+"""
+    subprocess.run([sys.executable, "-c", script, experiment], check=True)
+    tracker = connect_tracking()
+    run = tracker.open_run(experiment, "key", "run")
+    with tracker.outbox.in_background():
+        for step in (1, 2, 3):
+            run.log_metrics({"loss": 1 / step}, step)
+    assert [point.step for point in tracker.client.get_metric_history(run.id, "loss")] == [1, 2, 3]
