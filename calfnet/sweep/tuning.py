@@ -87,7 +87,7 @@ def _tune(
     os.environ.update(TUNE_SETTINGS)
     # It would complain of the result files that Tune was told not to write.
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
-    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(max(WAITING_TICKETS, cluster.slots(share)))
+    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(cluster.slots(share) + WAITING_TICKETS)
     shelf, seconds = feed.shelf, cluster.asked.checkpoint_seconds
 
     def work(config: dict[str, Any]) -> None:
@@ -107,7 +107,7 @@ def _tune(
             tune.with_resources(work, {"cpu": share.cpus, "gpu": share.gpus}),
             tune_config=tune.TuneConfig(
                 search_alg=_Tickets(feed),
-                scheduler=_AshaOfTickets() if early_stopping else None,
+                scheduler=_Turns(early_stopping),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
@@ -225,14 +225,30 @@ class _Tickets(Searcher):
             pass
 
 
-class _AshaOfTickets(AshaByCost):
-    """Takes in a ticket at its first result, since it has no stage when Tune adds it."""
+class _Turns(AshaByCost):
+    """Says which ticket gets a worker that has come free, and shows ASHA those with a stage."""
+
+    def __init__(self, early_stopping: bool) -> None:
+        super().__init__()
+        self.early_stopping = early_stopping
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """A trial that lost its worker, else the newest ticket.
+
+        The oldest may have a worker that is still starting, which Tune would end in exchange.
+        """
+        waiting = [
+            trial
+            for trial in reversed(tune_controller.get_trials())
+            if trial.status == trial.PENDING and not trial.temporary_state.ray_actor
+        ]
+        return max(waiting, key=lambda trial: "stage" in trial.config, default=None)
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        pass
+        """A ticket has no stage yet, so ASHA takes it in at its first result."""
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if "stage" not in trial.config:
+        if not (self.early_stopping and "stage" in trial.config):
             return self.CONTINUE
         if "place" in result:
             super().on_trial_add(tune_controller, trial)
