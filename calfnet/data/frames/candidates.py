@@ -11,7 +11,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from calfnet.data.video import Video, frame_pixels
+from calfnet.data.video import Video, frame_pixels, identity_of
 from calfnet.environment import home
 from calfnet.files import replacing
 from calfnet.progress import progress
@@ -19,7 +19,6 @@ from calfnet.progress import progress
 STAGE_VERSION = 1
 BATCH = 16
 CHECKPOINT_SECONDS = 30
-END_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -28,22 +27,16 @@ class Footage:
 
     path: Path
     identity: str
-    """A hash of its size and both its ends: hashing hours of video would take minutes."""
     every: float
     embedder: str
     embedder_identity: str
 
     @classmethod
     def of(cls, path: Path, every: float, embedder: str) -> "Footage":
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            head = file.read(END_BYTES)
-            file.seek(max(0, size - END_BYTES))
-            identity = hashlib.sha256(head + file.read() + str(size).encode()).hexdigest()
         weights = [
             (f.name, f.stat().st_size, f.stat().st_mtime) for f in sorted(Path(embedder).glob("*"))
         ]
-        return cls(path.resolve(), identity, every, embedder, f"{embedder} {weights}")
+        return cls(path.resolve(), identity_of(path), every, embedder, f"{embedder} {weights}")
 
     @property
     def name(self) -> str:

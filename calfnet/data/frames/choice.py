@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from calfnet.data.formats.folder import Folder, list_files, with_suffix
+from calfnet.data.formats.folder import Folder
 from calfnet.data.frames.candidates import (
     Candidates,
     Footage,
@@ -20,16 +20,12 @@ from calfnet.data.frames.candidates import (
 from calfnet.data.frames.clusters import nearest_to_centres
 from calfnet.data.frames.proposals import Proposer, write_proposals
 from calfnet.data.problems import Problem
-from calfnet.data.video import Video, frame_pixels
+from calfnet.data.video import Video, frame_pixels, video_files
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
 from calfnet.progress import progress, say
 
 MANIFEST = "frames.csv"
-VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mkv", ".avi", ".mov", ".ts", ".mts", ".webm", ".flv", ".mpg", ".wmv"),
-    *(".asf", ".dav", ".h264", ".h265", ".264", ".265", ".hevc"),  # As recorders write them.
-)
 
 Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """Like `map`, here or on a cluster."""
@@ -90,11 +86,7 @@ def _open_all(
     videos: Sequence[Path], every: float, embedder: str
 ) -> tuple[list[Footage], list[Problem]]:
     """Each distinct video that opens. One that does not is reported, and the rest go on."""
-    paths = []
-    for path in videos:
-        if not path.exists():
-            raise CalfnetError(f"{path} does not exist.")
-        paths += with_suffix(list_files(path), *VIDEO_SUFFIXES) if path.is_dir() else [path]
+    paths = [file for path in videos for file in video_files(path)]
     footage: dict[str, Footage] = {}
     problems = []
     for path in paths:
