@@ -29,12 +29,13 @@ from calfnet.hardware import best_device
 from calfnet.models.detector import Detector, size_of
 from calfnet.models.weights import load_detector
 from calfnet.progress import say
-from calfnet.pruning.settings import ALIGNMENT, Cut
+from calfnet.pruning.settings import ALIGNMENT, Cut, Method
 from calfnet.training.loop import train
 from calfnet.training.settings import ADAPTING, FINE_TUNING_EPOCHS, Training
 from calfnet.training.sparsity import Sparsity
 from calfnet.training.trainer import Trainer
 
+METHODS: tuple[Method, ...] = ("reconstruction", "lamp", "random")
 OURS = Cut(sp=3, method="reconstruction")
 seeds_option = click.option("--seeds", default=1, help="Of calfnet's calibration and training.")
 
@@ -150,7 +151,7 @@ def fast(bench: Bench, gflops: float) -> None:
 def screening(bench: Bench, epochs: int) -> None:
     """How well the validation accuracy after a cut and refit ranks that after fine-tuning."""
     pruner, rows = bench.pruner(bench.dense()), list[list[Any]]()
-    for method, sp in itertools.product(("reconstruction", "lamp", "random"), (3, 6.5, 13)):
+    for method, sp in itertools.product(METHODS, (3, 6.5, 13)):
         name = f"{method}-sp{sp}"
         cut = bench.made(f"screen-{name}", partial(pruner.prune, Cut(sp=sp, method=method)))
         tuned = bench.made(f"tuned{epochs}-{name}", partial(bench.tuned, cut.detector, epochs))

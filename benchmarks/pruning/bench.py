@@ -77,7 +77,7 @@ class Bench:
 
     def rows(self, models: dict[str, Detector]) -> list[list[object]]:
         """Under `HEADER`: each model, and its gain in points on the first with a 95% interval."""
-        classes, rows = self.dataset.classes, []
+        classes, rows = self.dataset.classes, list[list[object]]()
         matches = {name: self.matches(detector) for name, detector in models.items()}
         reference = next(iter(matches.values()))
         before = score(reference, classes)

@@ -83,7 +83,7 @@ def _pruned(
     sparse = {
         (parent, seed): Trial(
             name=f"{parent.name}-seed{seed}",
-            stage=trial.next_stage(replace(recipe.sparse, seed=seed), **parent._asdict()),
+            stage=trial.next_stage(replace(recipe.first_sparse, seed=seed), **parent._asdict()),
         )
         for parent in sorted({candidate.parent for candidate in candidates if candidate.sr})
         for seed, trial in seeds.items()

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from calfnet.errors import CalfnetError, check_ranges
@@ -203,6 +203,12 @@ class Recipe:
     promote: bool = False
     max_minutes: float | None = None
     """Past this, trials other than the dense one are stopped, and the best so far is chosen."""
+
+    @property
+    def first_sparse(self) -> Training:
+        """With screening, `sparse.epochs` is only the cap."""
+        epochs = self.search.first_epochs if self.search.screens else self.sparse.epochs
+        return replace(self.sparse, epochs=min(epochs, self.sparse.epochs))
 
     def __post_init__(self) -> None:
         check_ranges(self, 1e-3, math.inf, *["max_minutes"] * (self.max_minutes is not None))

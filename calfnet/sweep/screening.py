@@ -28,15 +28,14 @@ class Screening:
 
     def grow(self, parents: Collection[Parent]) -> None:
         """Train and screen `parents`, ever longer for as long as their penalty helps."""
-        search, cap = self.recipe.search, self.recipe.sparse.epochs
-        epochs = min(search.first_epochs, cap) if search.screens else cap
+        epochs, cap = self.recipe.first_sparse.epochs, self.recipe.sparse.epochs
         while parents:
             trained = {parent: self._parent(parent, epochs) for parent in sorted(parents)}
             new = [trial for trial in trained.values() if trial is not self.dense]
             self.shop.run(new, len(new))
             self.trials += new
             trained = {parent: trial for parent, trial in trained.items() if trial.output}
-            screened = self._screen(trained, epochs) if search.screens else {}
+            screened = self._screen(trained, epochs) if self.recipe.search.screens else {}
 
             helped = [each for each, trial in trained.items() if self._keep(each, trial, screened)]
             parents = [parent for parent in helped if parent.sr and epochs < cap]
@@ -66,8 +65,7 @@ class Screening:
         return Trial(name=parent.name + self._suffix(epochs), stage=stage)
 
     def _suffix(self, epochs: int) -> str:
-        search = self.recipe.search
-        return f"-e{epochs}" * (search.screens and epochs > search.first_epochs)
+        return f"-e{epochs}" * (epochs > self.recipe.first_sparse.epochs)
 
     def _screen(self, parents: Mapping[Parent, Trial], epochs: int) -> dict[Candidate, Trial]:
         # In this order, a worker's next cut has the parent that it has already calibrated.

@@ -94,7 +94,7 @@ def runs_of(name):
 
 def test_a_sweep_runs_every_stage_with_trials_sharing_the_gpu(swept):
     sweep, held = swept
-    assert [trial.kind for trial in sweep.trials] == ["dense", "sparse", *["pruned"] * 4]
+    assert [trial.stage.kind for trial in sweep.trials] == ["dense", "sparse", *["pruned"] * 4]
     assert {trial.state for trial in sweep.trials} == {"finished"}
     assert held == 1
     dense, sparse, *pruned = sweep.trials
