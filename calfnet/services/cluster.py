@@ -77,14 +77,12 @@ def ask_autoscaler(resource: str) -> bool:
     # Unlike `request_resources`, a waiting task is a demand that ends with its driver.
     amounts = {"num_cpus": 0, f"num_{resource.lower()}s": 1}
     demand = ray.remote(**amounts)(lambda: None).remote()
-    try:
-        while not ray.wait([demand], timeout=1)[0]:
-            status = internal_kv_get_gcs_client().get_cluster_status()
-            state = GetClusterStatusReply.FromString(status).autoscaling_state
-            if {resource: 1} in [r.resources_bundle for r in state.infeasible_resource_requests]:
-                return False
-    finally:
-        ray.cancel(demand)
+    while not ray.wait([demand], timeout=1)[0]:
+        status = internal_kv_get_gcs_client().get_cluster_status()
+        state = GetClusterStatusReply.FromString(status).autoscaling_state
+        if {resource: 1} in [r.resources_bundle for r in state.infeasible_resource_requests]:
+            ray.cancel(demand)
+            return False
     return True
 
 

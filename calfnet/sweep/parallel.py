@@ -105,7 +105,8 @@ def _lead(
                         raise TeamError("exchanging gradients takes longer than it saves.")
             ray.get(run)
         finally:
-            ray.cancel(run, force=True)
+            if not ended:  # Cancelling a task as it completes can abort this process.
+                ray.cancel(run, force=True)
             for group in mailbox.take("groups")[:1]:
                 ray.util.remove_placement_group(group)
 

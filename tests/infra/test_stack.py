@@ -269,6 +269,7 @@ def test_a_sweep_makes_the_autoscaler_start_workers_from_none(stack, sweep):
     config = {"cluster_name": "growing", "provider": provider, "auth": {}, "max_workers": 2}
     config |= {"available_node_types": kinds, "head_node_type": "ray.head.default"}
     config |= {f"{kind}setup_commands": [] for kind in ("", "head_", "worker_")}
+    config |= {"cluster_synced_files": [], "file_mounts": {}}
     (path := stack.folder / "growing.yaml").write_text(yaml.safe_dump(config))
     variables = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1"}
     variables |= {
