@@ -93,7 +93,7 @@ def main(count: int, seconds: float, assume: float) -> None:
     start = max(each[0] for each in starts) - began
     gaps = [b - a - seconds for each in starts for a, b in itertools.pairwise(each)]
     gap = statistics.fmean(gaps)
-    rows = [
+    rows: list[list[object]] = [
         ["trials, slots", f"{count}, {slots}"],
         ["whole run, s", whole],
         ["busy, whole run, %", 100 * count * seconds / (slots * whole)],

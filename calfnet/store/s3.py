@@ -100,7 +100,7 @@ class S3Store(Store):
     def _upload(self, key: str, opened: Callable[[], BinaryIO]) -> None:
         def upload(client: Any) -> None:
             with opened() as source:
-                digest = hashlib.file_digest(source, "sha256")  # type: ignore[arg-type]
+                digest = hashlib.file_digest(source, "sha256")  # type: ignore[call-overload]
                 source.seek(0)
                 extra = {"Metadata": {"sha256": digest.hexdigest()}}
                 client.upload_fileobj(source, self._bucket, self._key(key), extra)
