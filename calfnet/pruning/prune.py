@@ -26,7 +26,8 @@ from calfnet.pruning.settings import Cut, Method, parts_of
 TOLERANCE = 1.03
 IMPORTANCE = {
     "lamp": torch_pruning.importance.LAMPImportance,
-    "slim": torch_pruning.importance.BNScaleImportance,
+    # Slim has one threshold for all layers. Scaling by each layer's mean would lift the empty ones.
+    "slim": functools.partial(torch_pruning.importance.BNScaleImportance, normalizer=None),
     "depgraph": torch_pruning.importance.GroupMagnitudeImportance,
     "random": torch_pruning.importance.RandomImportance,
 }

@@ -13,7 +13,7 @@ from calfnet.data.dataset import Dataset
 from calfnet.evaluation.accuracy import match, score, slices
 from calfnet.evaluation.predictor import torch_predictor
 from calfnet.models.detector import Detector, size_of
-from calfnet.pruning.group_penalty import group_penalty
+from calfnet.pruning.group_penalty import group_sparsity
 from calfnet.pruning.prune import Pruner
 from calfnet.pruning.settings import NOTHING, Cut
 from calfnet.store.datasets import stage_dataset
@@ -21,7 +21,7 @@ from calfnet.store.objects import Store
 from calfnet.sweep.shelf import Output, Shelf
 from calfnet.training.loop import Checkpoints, Metrics, train
 from calfnet.training.settings import Training
-from calfnet.training.sparsity import Sparsity, near_zero_share, scale_penalty, scale_sizes
+from calfnet.training.sparsity import Sparsity, near_zero_share, scale_sizes
 from calfnet.training.team import ALONE, Team
 
 # Raise this when a change to the code changes what a stage gives for the same settings.
@@ -81,12 +81,12 @@ def run_stage(
     detector = _start_of(stage, shelf)
     if stage.kind == "pruned":
         record({"epoch": 0, **scores_of(detector, dataset, "val")})
-    penalty = group_penalty if stage.grouped else scale_penalty
+    sparsity = group_sparsity if stage.grouped else Sparsity
     detector = train(
         detector,
         dataset,
         stage.training,
-        sparsity=Sparsity(stage.sr, penalty) if stage.sr else None,
+        sparsity=sparsity(stage.sr) if stage.sr else None,
         checkpoints=checkpoints,
         report=record,
         team=team,

@@ -100,7 +100,7 @@ def test_the_group_penalty_shrinks_weak_channels_most_and_bears_equal_ones(narro
     norm.weight.data[0], norm.weight.data[1] = 0.1, 10
     for parameter in network.model[3].parameters():
         parameter.data.fill_(1)
-    group_penalty(network)(0.01)
+    group_penalty(network, most=0.01)(0.5)
     expected = torch.tensor([0.1, 10]) * torch.tensor([-0.16, -0.01]).exp()
     torch.testing.assert_close(norm.weight.data[:2], expected)
     assert all(parameter.isfinite().all() for parameter in network.parameters())
