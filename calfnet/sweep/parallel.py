@@ -30,6 +30,7 @@ from calfnet.training.team import Team
 # BatchNorm sees one GPU's images alone, and its statistics get noisy below this many.
 LEAST_IMAGES_A_GPU = 8
 JOIN_SECONDS = 300
+RELEASE_SECONDS = 15
 TIMED_EXCHANGES = 5
 
 
@@ -47,10 +48,9 @@ def train_in_team(
     trial: Trial, cluster: Cluster, shelf: Shelf, report: Callable[[Metrics], None]
 ) -> None:
     """Take a trial as far as teams of free GPUs get. One that saved progress is formed again."""
-    stage, saved = trial.stage, None
+    stage, saved, size = trial.stage, None, 0
     while cluster.nodes[0].gpus and stage.training.epochs:
-        free = ray.available_resources().get("GPU", 0)
-        size = team_size(stage.training.batch, free, cluster.asked.dense_gpus)
+        size = team_size(stage.training.batch, _free_gpus(size), cluster.asked.dense_gpus)
         if size == 1 or (latest := shelf.checkpoints(stage.key).load() or b"") == saved:
             return
         saved = latest
@@ -63,6 +63,16 @@ def train_in_team(
             say(f"{trial.name}: {size} GPUs gave up, and it goes on from its checkpoint: {cause}")
             if isinstance(error, TeamError):
                 return
+
+
+def _free_gpus(given_back: int) -> float:
+    """Ray takes a moment to count the GPUs that a team gave back. A lost node's never return."""
+    deadline = time.monotonic() + RELEASE_SECONDS
+    while (free := ray.available_resources().get("GPU", 0)) < given_back:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+    return free
 
 
 def _lead(

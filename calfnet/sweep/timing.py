@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import psutil
+
 from calfnet.data.dataset import Dataset
 from calfnet.deploy.latency import runtime_predictor, time_in_turns
 from calfnet.progress import progress
@@ -10,7 +12,8 @@ from calfnet.sweep.ranking import affordable, front
 from calfnet.sweep.recipe import Candidate, Goal
 from calfnet.sweep.trial import Trial
 
-SECONDS_A_MODEL = 0.3
+SECONDS_A_MODEL = 0.5
+QUIET_PERCENT, SETTLING_SECONDS = 20, 8
 
 
 def time_trials(
@@ -24,10 +27,18 @@ def time_trials(
             runtime_predictor(journal.shelf.detector(t.weights), goal.runtime, sizes, goal.threads)
             for t in progress(trials, "exporting")
         ]
+        _settle()
         known = [each.median_ms for each in time_in_turns(predictors, SECONDS_A_MODEL)]
         journal.keep_timings(trials, known)
     for trial, latency in zip(trials, known, strict=True):
         journal.log_final(trial, {"latency_ms": latency})
+
+
+def _settle() -> None:
+    """Ray's workers keep the cores busy for some seconds after their last trial."""
+    for _ in range(2 * SETTLING_SECONDS):
+        if psutil.cpu_percent(0.5) < QUIET_PERCENT:
+            return
 
 
 def shortlist(
