@@ -4,11 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from calfnet.data.decoded import Frames
 from calfnet.deploy.formats import export_onnx
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import evaluate
-from calfnet.evaluation.predictor import torch_predictor
+from calfnet.evaluation.predictor import as_input, torch_predictor
 from calfnet.models.detector import new_detector, size_of
 from calfnet.models.weights import load_detector, save_detector, widths_of
 from calfnet.pruning import calibration
@@ -73,15 +74,23 @@ def test_cutting_dead_channels_changes_no_output(name):
 
 
 def test_the_refit_repairs_a_cut_and_reconstruction_chooses_best(pruner, dense, pen):
+    unseen = pen.split("val") + pen.split("test")
+    images = as_input(Frames(unseen, dense.imgsz).read(range(len(unseen))))
+
     def accuracy(detector):
-        unseen = pen.split("val") + pen.split("test")
         return evaluate(torch_predictor(detector), unseen, pen.classes).map50
 
+    def error(detector):
+        """In class scores. On so few images, mAP cannot tell two good cuts apart."""
+        scores, wanted = (torch_predictor(each).run(images)[:, 4:] for each in (detector, dense))
+        return (scores - wanted).square().sum()
+
     cut = functools.partial(Cut, sp=5, scope="layer")
-    plain, refitted = (accuracy(pruner.prune(cut(refit=refit))) for refit in (False, True))
-    chosen = accuracy(pruner.prune(cut(method="reconstruction", scope="global")))
-    assert plain + 0.1 < refitted < chosen
-    assert chosen > 0.8 * accuracy(dense)
+    plain, refitted = (pruner.prune(cut(refit=refit)) for refit in (False, True))
+    chosen = pruner.prune(cut(method="reconstruction", scope="global"))
+    assert accuracy(plain) + 0.1 < accuracy(refitted)
+    assert error(chosen) < error(refitted)
+    assert accuracy(chosen) > 0.8 * accuracy(dense)
 
 
 def test_a_refit_without_a_cut_changes_nothing(pruner, dense):
