@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import yaml
 
 from calfnet.services.seaweed import find_weed
 from tests.isolation import OUTSIDE
+from tests.waiting import until
 
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -33,15 +33,6 @@ exec postgres -D db -h 0.0.0.0 -k ""
 WORKERS = {"one": 20000, "two": 21000}
 # Ray would take a minute to give up on a silent node.
 HASTE = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
-
-
-def until(condition, seconds=240):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it did not happen"
-        time.sleep(0.3)
-    return value
 
 
 def assignments(text):

@@ -25,8 +25,9 @@ from calfnet.store.objects import open_store
 from calfnet.store.tracking import connect_tracking
 from calfnet.sweep.shelf import Shelf
 from tests.conftest import lacking
-from tests.infra.compose import POSTGRES, ROOT, WORKERS, Stack, until
+from tests.infra.compose import POSTGRES, ROOT, WORKERS, Stack
 from tests.isolation import OUTSIDE, watching
+from tests.waiting import until
 
 pytestmark = pytest.mark.stack
 

@@ -22,7 +22,7 @@ from calfnet.sweep.stages import Stage
 from calfnet.sweep.trial import Trial
 from calfnet.sweep.tuning import run_trials
 from calfnet.training.settings import Training
-from tests.infra.compose import until
+from tests.waiting import until
 
 
 def processes_with(home):

@@ -17,6 +17,7 @@ from calfnet.sweep.trial import Trial
 from calfnet.sweep.tuning import run_trials
 from calfnet.training.loop import train
 from calfnet.training.settings import Augmentation, Training
+from tests.waiting import until
 
 
 class Epochs:
@@ -35,6 +36,7 @@ class Epochs:
 @pytest.fixture(scope="module")
 def run_dense(tmp_path_factory, pen, narrow):
     def run_dense(training, observer, dense_gpus=2):
+        until(lambda: ray.available_resources().get("GPU") == 2)  # from the test before
         store = open_store(str(home / "store"))
         stage = Stage(
             dataset=import_dataset(store, pen), parent=Shelf(store).add(narrow), training=training

@@ -10,12 +10,12 @@ from calfnet.data.decoded import Frames
 from calfnet.hardware import best_device
 from calfnet.models.detector import new_detector
 from calfnet.models.outputs import RawOutputs
-from calfnet.pruning.group_penalty import group_penalty
+from calfnet.pruning.group_penalty import group_sparsity
 from calfnet.training.graphs import checked, cuda_graphed
 from calfnet.training.muon import Muon
 from calfnet.training.narrow_norm import NarrowConv, widen_norms
 from calfnet.training.settings import Training
-from calfnet.training.sparsity import Sparsity, scale_penalty
+from calfnet.training.sparsity import Sparsity
 from calfnet.training.trainer import Trainer
 from calfnet.training.upsampling import defer_upsampling
 from tests.networks import IMAGES, enlivened
@@ -84,10 +84,10 @@ class Waits(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("penalty", [scale_penalty, group_penalty])
-def test_a_step_never_asks_the_device_for_a_value(narrow, pen, penalty):
+@pytest.mark.parametrize("sparsity", [Sparsity, group_sparsity])
+def test_a_step_never_asks_the_device_for_a_value(narrow, pen, sparsity):
     frames = Frames(pen.split("train")[:16], 96)
-    trainer = Trainer(narrow, frames, Training(), torch.device("cpu"), Sparsity(0.001, penalty))
+    trainer = Trainer(narrow, frames, Training(), torch.device("cpu"), sparsity(0.001))
     with Waits() as waits:
         trainer.run_epoch(0)
     assert not waits.seen
