@@ -16,7 +16,7 @@ from benchmarks.monitor_videos import camera_video
 from benchmarks.pen import benchmark_pen
 from calfnet.cli.output import table
 from calfnet.data.letterbox import input_shape
-from calfnet.data.video import identity_of
+from calfnet.data.video.files import identity_of
 from calfnet.deploy.export import ENDINGS, Export, write_export
 from calfnet.deploy.latency import time_predictor
 from calfnet.deploy.runtimes import open_predictor

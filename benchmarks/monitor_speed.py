@@ -23,11 +23,11 @@ from ultralytics import YOLO
 from benchmarks.monitor_videos import camera_video
 from calfnet.cli.output import table
 from calfnet.data.letterbox import input_shape
-from calfnet.data.video import Video
+from calfnet.data.video.decoding import chosen_frames
+from calfnet.data.video.files import open_video, stated_seconds
+from calfnet.data.video.reel import Reel
 from calfnet.deploy.export import cached_onnx
 from calfnet.models.weights import load_detector
-from calfnet.monitor.decoding import chosen_frames
-from calfnet.monitor.reel import Reel
 from calfnet.monitor.run import monitor
 from calfnet.monitor.settings import Settings
 
@@ -53,18 +53,20 @@ def ultralytics(model: Path, imgsz: int | tuple[int, int]) -> Side:
 
 
 def decode_all(video: Path, _: float) -> None:
-    deque(Video(video), 0)
+    with open_video(video) as container:
+        container.streams.video[0].thread_type = "AUTO"
+        deque(container.decode(video=0), 0)
 
 
 def decode_chosen(video: Path, every: float) -> None:
-    with Video(video).open() as container, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with open_video(video) as container, ThreadPoolExecutor(torch.get_num_threads()) as pool:
         reel = Reel(container, every)
         deque(pool.map(lambda g: deque(chosen_frames(g, reel.stream), 0), reel.groups()), 0)
 
 
 def rates(side: Side, video: Path, every: float) -> tuple[float, float]:
     """Seconds of footage for each second of the clock, and for each second of a core's time."""
-    seconds = Video(video).stated_seconds() or 0
+    seconds = stated_seconds(video)
     start, used = time.perf_counter(), time.process_time()
     side(video, every)
     return seconds / (time.perf_counter() - start), seconds / (time.process_time() - used)

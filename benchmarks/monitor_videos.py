@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.pen import SCENE
 from calfnet.data.pen import LIGHTINGS, Pen, moments
 from calfnet.data.pen_pictures import Camera
-from calfnet.data.video import Video
+from calfnet.data.video.files import stated_seconds
 from calfnet.environment import home
 from calfnet.files import replacing
 
@@ -82,7 +82,7 @@ def write_video(
     return path
 
 
-def _cached(name: str, frames: Pictures, fps: int, codec: tuple[str, dict[str, str]]) -> Path:
+def cached(name: str, frames: Pictures, fps: int, codec: tuple[str, dict[str, str]]) -> Path:
     path = home() / "cache" / "benchmark-video" / name
     if not path.exists():
         with replacing(path) as draft:
@@ -93,7 +93,7 @@ def _cached(name: str, frames: Pictures, fps: int, codec: tuple[str, dict[str, s
 def pen_video(seed: int, seconds: int, fps: int) -> Path:
     """640 x 360 H.264, with a keyframe every 2 s."""
     codec = (H264[0], H264[1] | {"g": str(2 * fps)})
-    return _cached(
+    return cached(
         f"pen-{seed}-{seconds}s-{fps}.mp4", pictures(scene(seed), seconds, fps), fps, codec
     )
 
@@ -102,7 +102,11 @@ def camera_video(seconds: int, b_frames: int) -> Path:
     """1080p H.265. One piece is encoded, and repeated to the length."""
     codec = (H265[0], {"preset": "veryfast", "x265-params": f"{CAMERA_H265}:bframes={b_frames}"})
     frames = pictures(scene(30_000), PIECE_SECONDS, 25, 1920)
-    piece = _cached(f"1080p-b{b_frames}.mp4", frames, 25, codec)
+    return looped(cached(f"1080p-b{b_frames}.mp4", frames, 25, codec), seconds)
+
+
+def looped(piece: Path, seconds: int) -> Path:
+    """A video at 25 fps, repeated to the length."""
     path = piece.with_stem(f"{piece.stem}-{seconds}s")
     if not path.exists():
         with replacing(path) as draft, av.open(draft, "w", "mp4") as out, av.open(piece) as first:
@@ -115,7 +119,7 @@ def camera_video(seconds: int, b_frames: int) -> Path:
 
 def repeated(piece: Path) -> Iterator[av.Packet]:
     """The file's packets, over and over, with times that go on."""
-    for start in itertools.count(0, Video(piece).stated_seconds() or 0):
+    for start in itertools.count(0, stated_seconds(piece)):
         with av.open(piece) as container:
             for packet in container.demux(video=0):
                 if packet.pts is not None and packet.dts is not None:

@@ -58,12 +58,13 @@ def frames(
 
     Example: calfnet data frames recordings/ --count 500 --out to-label/
     """
-    from calfnet.data.frames.choice import MANIFEST, Spread, choose_frames
+    from calfnet.data.frames.choice import MANIFEST, choose_frames
+    from calfnet.data.threads import Spread
     from calfnet.progress import say
 
     spread: Spread = map
     if on_ray:
-        from calfnet.sweep.frames import map_on_ray
+        from calfnet.services.tasks import map_on_ray
 
         spread = map_on_ray
     proposer = _proposer(model, confidence) if model else None

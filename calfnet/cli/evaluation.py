@@ -142,7 +142,7 @@ def compare(
     """
     from dataclasses import replace
 
-    from calfnet.deploy.comparison import as_csv, as_markdown
+    from calfnet.deploy.comparison import as_markdown, write_comparison
     from calfnet.sweep.comparison import run_comparison
     from calfnet.sweep.loading import load_recipe
     from calfnet.sweep.workshop import dataset_of
@@ -160,9 +160,7 @@ def compare(
     text = as_markdown(rows, split, dataset.synthetic)
     if out:
         stem = out.with_suffix("") if out.suffix in (".md", ".csv") else out
-        Path(f"{stem}.md").write_text(text, "utf-8")
-        # Without a byte order mark, Excel misreads names in other scripts.
-        Path(f"{stem}.csv").write_text(as_csv(rows), "utf-8-sig", newline="")
+        write_comparison(stem, rows, split, dataset.synthetic)
     fields = [{"model": r.name, **r.means(), "runs": r.runs, "failure": r.failure} for r in rows]
     emit({"split": split, "synthetic": dataset.synthetic, "models": fields}, text.rstrip(), as_json)
 

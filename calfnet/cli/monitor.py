@@ -70,7 +70,7 @@ def monitor(
 
     spread = None
     if on_ray:
-        from calfnet.sweep.frames import map_on_ray
+        from calfnet.services.tasks import map_on_ray
 
         spread = map_on_ray
     result = run.monitor(
@@ -130,7 +130,7 @@ def score(
     from calfnet.monitor.ledger import Ledger
     from calfnet.monitor.negatives import write_negatives
     from calfnet.monitor.results import SCORE
-    from calfnet.monitor.tables import TIMES, times, write_csv
+    from calfnet.monitor.tables import TIMES, times, write_table
 
     with closing(Ledger(results)) as ledger:
         check_output(results / SCORE, log)
@@ -147,7 +147,7 @@ def score(
             for v in scored.verdicts
         )
         try:
-            write_csv(results / SCORE, f"camera,outcome,{TIMES},log_line,clip", rows)
+            write_table(results / SCORE, f"camera,outcome,{TIMES},log_line,clip", rows)
             if negatives:
                 figures["negatives"] = write_negatives(ledger, scored.verdicts, negatives)
         except OSError as error:

@@ -45,6 +45,10 @@ class Sample:
     occlusion: str
     """light, medium or heavy."""
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
@@ -58,6 +62,11 @@ class Dataset:
 
     def split(self, name: Split) -> tuple[Sample, ...]:
         return tuple(sample for sample in self.samples if sample.split == name)
+
+    @cached_property
+    def sizes(self) -> frozenset[tuple[int, int]]:
+        """The heights and widths that its images come in."""
+        return frozenset(sample.size for sample in self.samples)
 
     @cached_property
     def version(self) -> str:

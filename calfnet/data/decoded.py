@@ -35,7 +35,7 @@ class Frames:
     def __init__(self, samples: Sequence[Sample], imgsz: int, shape: Shape | None = None) -> None:
         self.samples = samples
         self.imgsz = imgsz
-        self.shape = shape or input_shape(((s.height, s.width) for s in samples), imgsz)
+        self.shape = shape or input_shape((sample.size for sample in samples), imgsz)
         self.boxes = [self._boxes_of(sample) for sample in samples]
         """For each frame, rows of class, left, top, right and bottom."""
         self._frame_bytes = self.shape[0] * self.shape[1] * 3
@@ -70,7 +70,7 @@ class Frames:
             self._resident = resident
 
     def placement_of(self, sample: Sample) -> Placement:
-        return placement((sample.height, sample.width), self.shape, self.imgsz)
+        return placement(sample.size, self.shape, self.imgsz)
 
     def _boxes_of(self, sample: Sample) -> np.ndarray:
         boxes = np.array(sample.boxes, np.float32).reshape(-1, 5)

@@ -1,13 +1,15 @@
-"""File work spread over threads."""
+"""File work spread over threads, or over a cluster."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from calfnet.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+"""Like `map`, here or on a cluster."""
 
 
 def in_threads(

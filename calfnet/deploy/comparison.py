@@ -1,7 +1,5 @@
 """The papers' columns for any model, and tables of them."""
 
-import csv
-import io
 import re
 import statistics
 from collections.abc import Sequence
@@ -17,6 +15,7 @@ from calfnet.evaluation.outside import match_results
 from calfnet.evaluation.predictor import Predictor, torch_predictor
 from calfnet.models.detector import Detector, size_of
 from calfnet.models.weights import load_detector
+from calfnet.spreadsheets import write_csv
 
 TIMED_SECONDS = 0.5
 # Key: heading, and decimals.
@@ -73,7 +72,7 @@ def measure_file(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> Mea
 
 def _run(predictor: Predictor, dataset: Dataset, samples: Sequence[Sample]) -> Measured:
     accuracy = _accuracy(match(predictor, samples, dataset.classes), dataset)
-    shape = input_shape(((sample.height, sample.width) for sample in samples), predictor.imgsz)
+    shape = input_shape((sample.size for sample in samples), predictor.imgsz)
     ms = time_predictor(predictor, shape, TIMED_SECONDS).median_ms
     return {**accuracy, "ms": ms, "fps": 1000 / ms}
 
@@ -104,14 +103,9 @@ def as_markdown(rows: Sequence[Row], split: str, synthetic: bool) -> str:
     return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes, ""])
 
 
-def as_csv(rows: Sequence[Row]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(
-        text, ["model", "seeds", *COLUMNS, *(f"{key}_sd" for key in WITH_SPREAD)]
-    )
-    writer.writeheader()
-    for row in rows:
-        # A spreadsheet would take such a name for a formula.
-        name = f"'{row.name}" if row.name.lstrip().startswith(tuple("=+-@")) else row.name
-        writer.writerow({"model": name, "seeds": len(row.runs), **row.means()})
-    return text.getvalue()
+def write_comparison(stem: Path, rows: Sequence[Row], split: str, synthetic: bool) -> None:
+    """Write the table twice, with .md and .csv after `stem`."""
+    Path(f"{stem}.md").write_text(as_markdown(rows, split, synthetic), "utf-8")
+    keys = [*COLUMNS, *(f"{key}_sd" for key in WITH_SPREAD)]
+    lines = ([row.name, len(row.runs), *map(row.means().get, keys)] for row in rows)
+    write_csv(Path(f"{stem}.csv"), [["model", "seeds", *keys], *lines])

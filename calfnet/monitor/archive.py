@@ -2,19 +2,20 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import av
 
-from calfnet.data.video import Video, identity_of, shortfall
+from calfnet.data.threads import Spread
+from calfnet.data.video.files import identity_of, open_video, shortfall, stated_seconds
+from calfnet.data.video.reel import Reel
 from calfnet.errors import CalfnetError
 from calfnet.monitor.clock import time_text
 from calfnet.monitor.ledger import Ledger
 from calfnet.monitor.records import Findings, Recording
-from calfnet.monitor.reel import Reel
 from calfnet.monitor.scanner import scanner_for
 from calfnet.monitor.settings import Study
 from calfnet.monitor.sources import File
@@ -22,8 +23,6 @@ from calfnet.monitor.spans import Span
 from calfnet.monitor.watch import Watch, annotated_path
 from calfnet.progress import progress, say
 
-Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
-"""Like `map`, on a cluster."""
 NAMES_ERR_BY = 5.0
 """Seconds by which a recorder's files may overlap in the ordinary way."""
 
@@ -73,13 +72,13 @@ def watch_files(
 
 
 def _recording(file: File, ledger: Ledger) -> Recording:
-    video, key, seconds = Video(file.path), file.key, 0.0
+    key, seconds = file.key, 0.0
     identity = hashlib.sha256(key.encode() + bytes(file.path)).hexdigest()
     try:
-        seconds = video.stated_seconds() or 0
+        seconds = stated_seconds(file.path)
         identity = identity_of(file.path)
         if file.start is None:  # The first frame tells a file that grew from one that was replaced.
-            with video.open() as container:
+            with open_video(file.path) as container:
                 key += hashlib.sha256(bytes(next(container.demux(video=0)))).hexdigest()
     except (CalfnetError, av.FFmpegError):
         pass  # Watching it gives the cause.
@@ -114,7 +113,7 @@ def watch_file(job: Job) -> Findings:
     if not study.model.exists():
         raise CalfnetError(f"a worker cannot reach {study.out}. Put --out on a shared mount.")
     try:
-        container = Video(path).open()
+        container = open_video(path)
     except CalfnetError as error:
         fault = str(error).removeprefix(f"{path} ").rstrip(".")
         return Findings(replace(recording, faults=(f"it {fault}",)))

@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 
 import av
 
-from calfnet.data.video import with_video
+from calfnet.data.video.files import with_video
+from calfnet.data.video.reel import Reel
 from calfnet.errors import CalfnetError
 from calfnet.monitor import spans
 from calfnet.monitor.ledger import Ledger
 from calfnet.monitor.records import Findings, Recording
-from calfnet.monitor.reel import Reel
 from calfnet.monitor.scanner import Scanner
 from calfnet.monitor.settings import Study
 from calfnet.monitor.sources import Stream

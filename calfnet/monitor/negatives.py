@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from calfnet.data.frames.proposals import Proposer, write_proposals
-from calfnet.data.video import Video, frame_pixels
+from calfnet.data.video.sampling import Video
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.evaluation.predictor import detect
 from calfnet.monitor.ledger import Ledger
@@ -33,12 +33,11 @@ def write_negatives(ledger: Ledger, verdicts: Iterable[Verdict], folder: Path) -
     for event in progress(events, "Negatives"):
         image, clip = folder / Path(event.snapshot).name, ledger.out / event.clip
         if not image.exists():
-            frames = Video(clip) if clip.exists() else ()
-            frame = next((frame for now, frame in frames if now > event.clip_seconds - 0.005), None)
-            if frame is None:
+            pictures = list(Video(clip).at([event.clip_seconds])) if clip.exists() else []
+            if not pictures:
                 say(f"Note: {clip} is gone or damaged, so it gives no negative.")
                 continue
-            write_jpeg(image, frame_pixels(frame))
+            write_jpeg(image, pictures[0][1])
         write_proposals(image, Proposer(predictor.classes, others))
         count += 1
     return count

@@ -9,9 +9,9 @@ import av
 import cv2
 import numpy as np
 
+from calfnet.data.video.reel import RATE, Group, Reel, seconds_of
 from calfnet.files import replacing
 from calfnet.monitor.records import Box, Scan
-from calfnet.monitor.reel import RATE, Group, Reel, seconds_of
 from calfnet.monitor.scanner import scaled_pixels
 
 LONGER_SIDE = 1280

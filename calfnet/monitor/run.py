@@ -6,9 +6,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from calfnet.data.threads import Spread
 from calfnet.errors import CalfnetError
 from calfnet.monitor import spans
-from calfnet.monitor.archive import Spread, watch_files
+from calfnet.monitor.archive import watch_files
 from calfnet.monitor.budgets import budgets
 from calfnet.monitor.ledger import Ledger
 from calfnet.monitor.live import watch_streams

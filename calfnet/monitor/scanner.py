@@ -11,14 +11,13 @@ import numpy as np
 import torch
 
 from calfnet.data.letterbox import Shape, input_shape, letterbox, placement
-from calfnet.data.video import frame_pixels
+from calfnet.data.video.decoding import chosen_frames, frame_pixels
+from calfnet.data.video.reel import Group, Reel
 from calfnet.deploy.export import cached_onnx
 from calfnet.deploy.runtimes import open_predictor, runtime_of
 from calfnet.evaluation.predictor import NMS_IOU, Predictor
 from calfnet.hardware import best_device
-from calfnet.monitor.decoding import chosen_frames
 from calfnet.monitor.records import Scan
-from calfnet.monitor.reel import Group, Reel
 from calfnet.monitor.settings import Study
 
 LEAST_SCORE = 0.1
@@ -89,7 +88,7 @@ def scaled_pixels(frame: av.VideoFrame, turns: int, longer_side: int) -> np.ndar
     """The upright frame as RGB. It is scaled before its colours are converted, which is quicker."""
     scale = longer_side / max(frame.width, frame.height)
     width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
-    return frame_pixels(frame, (width, height), turns)
+    return frame_pixels(frame, turns, (width, height))
 
 
 scanner_for: Callable[[Study], Scanner] = functools.lru_cache(1)(Scanner)

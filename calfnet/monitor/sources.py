@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from calfnet.data.formats.folder import normal
-from calfnet.data.video import video_files
+from calfnet.data.video.files import video_files
 from calfnet.errors import CalfnetError
 from calfnet.monitor.ledger import LEDGER
 from calfnet.monitor.watch import ANNOTATED, EVENTS

@@ -1,34 +1,25 @@
 """The results as CSV files."""
 
-import csv
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from calfnet.files import replacing
 from calfnet.monitor.budgets import budgets
 from calfnet.monitor.clock import day_of, hour_of, time_text
 from calfnet.monitor.ledger import Ledger
 from calfnet.monitor.records import Bout, Box, Camera
+from calfnet.spreadsheets import write_csv
 
 Row = Iterable[Any]
 TIMES = "start,end,seconds"
 BUDGET = "observed_seconds,unobserved_seconds,behaviour,animal_seconds,share,mean_animals"
 
 
-def write_csv(path: Path, header: str, rows: Iterable[Row]) -> None:
-    # The byte order mark makes Excel read accents and Chinese as they are.
-    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(header.split(","))
-        writer.writerows(map(_cell, row) for row in rows)
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"  # A spreadsheet would run it as a formula.
-    return round(value, 3) if isinstance(value, float) else value
+def write_table(path: Path, header: str, rows: Iterable[Row]) -> None:
+    rounded = ([round(v, 3) if isinstance(v, float) else v for v in row] for row in rows)
+    write_csv(path, itertools.chain([header.split(",")], rounded))
 
 
 def times(camera: Camera, start: float, end: float) -> tuple[str, str, float]:
@@ -90,4 +81,4 @@ TABLES: dict[str, tuple[str, Callable[[Ledger, Camera], Iterator[Row]]]] = {
 def write_tables(ledger: Ledger) -> None:
     for name, (header, rows_of) in TABLES.items():
         rows = ((c.name, *row) for c in ledger.cameras() for row in rows_of(ledger, c))
-        write_csv(ledger.out / name, f"camera,{header}", rows)
+        write_table(ledger.out / name, f"camera,{header}", rows)

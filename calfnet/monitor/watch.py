@@ -9,13 +9,13 @@ from typing import Self
 
 import numpy as np
 
+from calfnet.data.video.reel import Group, Reel, seconds_of
 from calfnet.monitor import spans
 from calfnet.monitor.bouts import BoutFinder
 from calfnet.monitor.clock import file_stem
 from calfnet.monitor.mounts import LONGEST_WAIT, Mount, MountFinder
 from calfnet.monitor.pictures import ALERT, AnnotatedVideo, marked, write_clip, write_jpeg
 from calfnet.monitor.records import TICK, Findings, Recording, Scan
-from calfnet.monitor.reel import Group, Reel, seconds_of
 from calfnet.monitor.scanner import Scanner
 from calfnet.monitor.spans import Span
 

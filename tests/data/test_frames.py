@@ -19,7 +19,7 @@ from calfnet.data.frames.choice import choose_frames
 from calfnet.data.frames.dino import Dino
 from calfnet.data.frames.proposals import Proposer
 from calfnet.data.images import read_image
-from calfnet.data.video import Video, frame_pixels
+from calfnet.data.video.sampling import Video
 from calfnet.errors import CalfnetError
 from calfnet.models.detector import new_detector
 from calfnet.models.weights import save_detector
@@ -142,17 +142,17 @@ def test_namesakes_stay_apart_and_a_broken_video_is_reported(choose, tmp_path):
 def test_time_comes_from_timestamps_and_a_short_file_is_reported(tmp_path):
     seconds = [0, 0.1, 0.2, 5, *range(20, 76)]
     path = write_video(tmp_path / "a.mkv", pictures(), [now + 100 for now in seconds])
-    assert [now for now, _ in Video(path)] == pytest.approx(seconds)
+    assert [now for now, _ in Video(path).sampled(0.01)] == pytest.approx(seconds)
     path = write_video(tmp_path / "b.mkv", pictures())
     video = Video(path)
-    assert len(list(video)) == 60 and not video.faults
+    assert len(list(video.sampled(1))) == 60 and not video.faults
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert 10 < len(list(video)) < 50 and "could be decoded" in video.faults[0]
+    assert 10 < len(list(video.sampled(1))) < 50 and "could be decoded" in video.faults[0]
 
 
 def test_a_rotated_video_gives_upright_frames(tmp_path):
-    ((_, frame),) = Video(write_video(tmp_path / "a.mp4", pictures()[31:32], rotation=90))
-    assert abs(frame_pixels(frame).astype(float) - np.rot90(pictures()[31])).mean() < 7
+    ((_, pixels),) = Video(write_video(tmp_path / "a.mp4", pictures()[31:32], rotation=90)).at([0])
+    assert abs(pixels.astype(float) - np.rot90(pictures()[31])).mean() < 7
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):

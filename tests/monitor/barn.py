@@ -3,6 +3,7 @@
 import csv
 import json
 
+import av
 import numpy as np
 import onnx
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from onnx.numpy_helper import from_array
 
 from benchmarks.monitor_videos import write_video
 from calfnet.cli import main
+from calfnet.data.video.decoding import frame_pixels
 
 COLOURS = {"mounting": (230, 20, 20), "eating": (20, 230, 20), "lying": (20, 20, 230)}
 ROWS, COLUMNS, CELL = 3, 5, 32
@@ -71,6 +73,13 @@ def film(path, acts=DAY, start=0, end=20, codec=H264, keep=lambda now: True):
     path.parent.mkdir(parents=True, exist_ok=True)
     times = filter(keep, np.arange(start * 10, end * 10) / 10)
     return write_video(path, ((now - start, picture(acts, now)) for now in times), 10, codec)
+
+
+def decoded(path):
+    """Every frame by its second, from PyAV alone."""
+    with av.open(path) as container:
+        frames = list(container.decode(video=0))
+    return {round(frame.time - frames[0].time, 3): frame_pixels(frame, 0) for frame in frames}
 
 
 def run(*arguments):

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from calfnet.data.video.files import stated_seconds
 from calfnet.models.detector import new_detector
 from calfnet.models.weights import save_detector
 from calfnet.monitor import archive
@@ -61,7 +62,7 @@ def test_a_track_outlasts_changes_of_behaviour_and_a_pause_ends_no_visit(monitor
 def test_a_long_mount_is_one_event_with_a_short_clip(monitor, out, tmp_path):
     monitor(film(tmp_path / "a.mp4", [("mounting", 7, 3, 83)], end=90))
     ((seconds, clip),) = rows(out / "events.csv", "seconds", "clip")
-    assert seconds == "80.0" and 30 < archive.Video(out / clip).stated_seconds() < 40
+    assert seconds == "80.0" and 30 < stated_seconds(out / clip) < 40
 
 
 def test_an_interrupted_run_resumes_to_the_same_results(monitor, videos, out, monkeypatch):

@@ -6,8 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from calfnet.data.images import read_image
-from calfnet.data.video import Video, frame_pixels
-from tests.monitor.barn import DAY, film, picture, rows, write_model
+from tests.monitor.barn import DAY, decoded, film, picture, rows, write_model
 
 
 @pytest.fixture
@@ -88,7 +87,7 @@ def test_another_try_at_a_damaged_file_leaves_its_annotated_video_whole(monitor,
         result = monitor(video, "--annotate")
         (path,) = (out / "annotated").iterdir()
         assert result["problems"]
-        assert len(list(Video(path))) == pytest.approx(2 * result["observed_seconds"], abs=1)
+        assert len(decoded(path)) == pytest.approx(2 * result["observed_seconds"], abs=1)
 
 
 def test_an_annotated_video_can_be_asked_for_later(monitor, out, tmp_path):
@@ -96,7 +95,7 @@ def test_an_annotated_video_can_be_asked_for_later(monitor, out, tmp_path):
     monitor(video)
     assert monitor(video, "--annotate")["observed_seconds"] == 20
     (path,) = (out / "annotated").iterdir()
-    frames = {now: frame_pixels(frame) for now, frame in Video(path)}
+    frames = decoded(path)
     assert list(frames) == [n / 2 for n in range(40)]
     drawn = abs(frames[6].astype(int) - picture(DAY, 6)).max(2) > 60
     assert drawn[63, 70:90].all() and not drawn[75:, :50].any()

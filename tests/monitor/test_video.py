@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from benchmarks.monitor_videos import H265, write_video
-from calfnet.data.video import Video, frame_pixels
-from calfnet.monitor import decoding
-from calfnet.monitor.reel import Reel, seconds_of
-from tests.monitor.barn import DAY, FLOOR, H264, film, picture, rows
+from calfnet.data.video import decoding
+from calfnet.data.video.decoding import frame_pixels
+from calfnet.data.video.files import open_video
+from calfnet.data.video.reel import Reel, seconds_of
+from calfnet.data.video.sampling import Video
+from tests.monitor.barn import DAY, FLOOR, H264, decoded, film, picture, rows
 
 OPEN_H265 = (H265[0], {"preset": "veryfast", "x265-params": "log-level=none:keyint=17:scenecut=0"})
 OPEN_H264 = (H264[0], {"x264-params": "open-gop=1:keyint=17:scenecut=0:b-adapt=0"})
@@ -41,7 +43,7 @@ def test_every_encoding_gives_the_scenes_truth(name, monitor, out, tmp_path):
     assert budget == pytest.approx({"mounting": 7, "eating": 14, "lying": 12}, abs=0.9)
     assert events == pytest.approx(np.array([(5, 3), (14, 4)]), abs=0.5)
     for (clip,) in rows(out / "events.csv", "clip"):
-        reds = [(frame_pixels(frame)[..., 0] > 200).mean() > 0.05 for _, frame in Video(out / clip)]
+        reds = [(pixels[..., 0] > 200).mean() > 0.05 for pixels in decoded(out / clip).values()]
         assert any(reds) and not reds[0] and not reds[-1]
 
 
@@ -49,9 +51,8 @@ def test_every_encoding_gives_the_scenes_truth(name, monitor, out, tmp_path):
 @pytest.mark.parametrize("every", [0.01, 0.3, 1.7, 5])
 def test_chosen_frames_tile_the_time_and_equal_those_of_a_full_decode(codec, every, tmp_path):
     moving = ((n / 10, np.roll(picture(DAY, n / 10), 3 * n, 1)) for n in range(60))
-    video = Video(write_video(tmp_path / "a.mp4", moving, 10, codec))
-    full = {round(now, 3): frame_pixels(frame) for now, frame in video}
-    with video.open() as container:
+    full = decoded(path := write_video(tmp_path / "a.mp4", moving, 10, codec))
+    with open_video(path) as container:
         reel = Reel(container, every)
         chosen = [pair for g in reel.groups() for pair in decoding.chosen_frames(g, reel.stream)]
     assert [0, *(look.end for look, _ in chosen)] == pytest.approx(
@@ -60,7 +61,10 @@ def test_chosen_frames_tile_the_time_and_equal_those_of_a_full_decode(codec, eve
     assert len(chosen) == pytest.approx(min(60, 6 / every), abs=1)
     for look, frame in chosen:
         assert look.start <= seconds_of(frame) < look.end
-        assert np.array_equal(frame_pixels(frame), full[round(seconds_of(frame), 3)])
+        assert np.array_equal(frame_pixels(frame, 0), full[round(seconds_of(frame), 3)])
+    times = [round(seconds_of(frame), 3) for _, frame in chosen]
+    again = dict(Video(path).at(times))
+    assert list(again) == times and all(np.array_equal(again[now], full[now]) for now in times)
 
 
 def test_sampling_as_sparse_as_the_keyframes_decodes_nothing_else(monitor, tmp_path, monkeypatch):
@@ -151,4 +155,4 @@ def test_a_rotated_video_and_its_clip_are_upright(monitor, out, tmp_path):
     monitor(tmp_path / "a.mp4")
     ((x, y, clip),) = rows(out / "events.csv", "x", "y", "clip")
     assert (x, y) == ("0.9", "0.167")
-    assert frame_pixels(next(iter(Video(out / clip)))[1])[16, 144, 0] > 200
+    assert next(Video(out / clip).at([0]))[1][16, 144, 0] > 200

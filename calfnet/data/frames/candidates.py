@@ -3,15 +3,14 @@
 import hashlib
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import av
 import numpy as np
 
-from calfnet.data.video import Video, frame_pixels, identity_of
+from calfnet.data.video.files import identity_of, stated_seconds
+from calfnet.data.video.sampling import Video
 from calfnet.environment import home
 from calfnet.files import replacing
 from calfnet.progress import progress
@@ -72,15 +71,6 @@ def save_candidates(footage: Footage, candidates: Candidates) -> None:
         np.savez(file, **candidates._asdict())
 
 
-def sampled(video: Video, every: float) -> Iterator[tuple[float, av.VideoFrame]]:
-    """The first frame in each `every` seconds."""
-    last = -1
-    for seconds, frame in video:
-        if (slot := int(seconds / every + 1e-6)) > last:
-            last = slot
-            yield round(seconds, 3), frame
-
-
 def embed_footage(footage: Footage) -> Candidates:
     """Embed the sampled frames a batch at a time, going on from any checkpoint."""
     from calfnet.data.frames.dino import Dino
@@ -89,7 +79,7 @@ def embed_footage(footage: Footage) -> Candidates:
     seconds: list[float] = saved.seconds.tolist() if saved else []
     embeddings = [saved.embeddings] if saved else []
     batch: list[np.ndarray] = []
-    size, done, saved_at = None, len(seconds), time.monotonic()
+    saved_at = time.monotonic()
 
     def so_far(complete: bool) -> Candidates:
         if batch:
@@ -99,13 +89,11 @@ def embed_footage(footage: Footage) -> Candidates:
             np.array(seconds), np.concatenate(embeddings), np.array(video.faults, str), complete
         )
 
-    expected = round((video.stated_seconds() or 0) / footage.every) or None
-    frames = progress(sampled(video, footage.every), f"Embedding {footage.path.name}", expected)
-    for number, (now, frame) in enumerate(frames):
-        size = size or dino.input_size(frame.width, frame.height)
-        if number >= done:
-            seconds.append(now)
-            batch.append(frame_pixels(frame, size))
+    pictures = video.sampled(footage.every, max(seconds, default=-1), dino.input_size)
+    left = round(stated_seconds(footage.path) / footage.every) - len(seconds)
+    for now, pixels in progress(pictures, f"Embedding {footage.path.name}", max(left, 0) or None):
+        seconds.append(now)
+        batch.append(pixels)
         if len(batch) == BATCH:
             embeddings.append(dino.embed(batch))
             batch.clear()

@@ -1,9 +1,9 @@
 """From videos to a folder of frames to label, with a manifest of where each came from."""
 
 import csv
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,22 +13,20 @@ from calfnet.data.frames.candidates import (
     Candidates,
     Footage,
     embed_footage,
-    sampled,
     save_candidates,
     saved_candidates,
 )
 from calfnet.data.frames.clusters import nearest_to_centres
 from calfnet.data.frames.proposals import Proposer, write_proposals
 from calfnet.data.problems import Problem
-from calfnet.data.video import Video, frame_pixels, video_files
+from calfnet.data.threads import Spread
+from calfnet.data.video.files import stated_seconds, video_files
+from calfnet.data.video.sampling import Video
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
 from calfnet.progress import progress, say
 
 MANIFEST = "frames.csv"
-
-Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
-"""Like `map`, here or on a cluster."""
 
 
 class Frame(NamedTuple):
@@ -91,7 +89,7 @@ def _open_all(
     problems = []
     for path in paths:
         try:
-            Video(path).stated_seconds()
+            stated_seconds(path)
         except CalfnetError as error:
             problems.append(Problem("note", "unreadable video", str(error).rstrip(".")))
         else:
@@ -123,24 +121,23 @@ def _write_frames(frames: Sequence[Frame], out: Path, spread: Spread) -> None:
     for pictures in progress(
         spread(_encode, list(by_video.values())), "Writing frames", len(by_video)
     ):
-        for name, content in pictures:
+        for name, content in pictures.items():
             with replacing(out / name) as draft:
                 draft.write_bytes(content)
 
 
-def _encode(frames: Sequence[Frame]) -> list[tuple[str, bytes]]:
-    """Frames of one video as JPEG. It is decoded again in order, because seeking is inexact."""
-    footage, wanted = frames[0].footage, {frame.seconds: frame.name for frame in frames}
-    pictures = []
-    for seconds, frame in sampled(Video(footage.path), footage.every):
-        if name := wanted.pop(seconds, None):
-            pixels = frame_pixels(frame)[..., ::-1]
-            pictures.append(
-                (name, cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 95])[1].tobytes())
-            )
-        if not wanted:
-            return pictures
-    raise CalfnetError(f"{footage.path} changed while it was read. Run the command again.")
+def _encode(frames: Sequence[Frame]) -> dict[str, bytes]:
+    """Frames of one video as JPEG."""
+    path, names = frames[0].footage.path, {frame.seconds: frame.name for frame in frames}
+    quality = [cv2.IMWRITE_JPEG_QUALITY, 95]
+    pictures = {
+        names[now]: cv2.imencode(".jpg", pixels[..., ::-1], quality)[1].tobytes()
+        for now, pixels in Video(path).at(names)
+        if now in names
+    }
+    if len(pictures) < len(names):
+        raise CalfnetError(f"{path} changed while it was read. Run the command again.")
+    return pictures
 
 
 def _write_manifest(out: Path, frames: Sequence[Frame]) -> None:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import av
 
 from calfnet.data.letterbox import Shape
-from calfnet.data.video import quarter_turns
 
 RATE = 90_000
 """Each packet's `pts` is rewritten to count this many a second, from the recording's start."""
@@ -137,7 +136,7 @@ class Reel:
         decoder = self.stream.codec_context
         with suppress(av.FFmpegError):
             for frame in decoder.decode(av.Packet(bytes(keyframe))) or decoder.decode(None):
-                self.turns = quarter_turns(frame)
+                self.turns = round(frame.rotation / 90)
 
     def _slot(self, packet: av.Packet) -> int:
         return int((seconds_of(packet) + 1e-3) // self.every)

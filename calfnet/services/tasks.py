@@ -1,4 +1,4 @@
-"""The work of `calfnet data frames` as Ray tasks, one for each video."""
+"""Work on videos as Ray tasks, one for each video."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -4,8 +4,9 @@ import bisect
 from collections.abc import Iterator
 
 import av
+import numpy as np
 
-from calfnet.monitor.reel import Group, Look, seconds_of
+from calfnet.data.video.reel import Group, Look, seconds_of
 
 
 def chosen_frames(group: Group, stream: av.VideoStream) -> Iterator[tuple[Look, av.VideoFrame]]:
@@ -52,3 +53,14 @@ def _decode(
             yield frame
         if damaged:
             return
+
+
+def frame_pixels(
+    frame: av.VideoFrame, turns: int, size: tuple[int, int] | None = None
+) -> np.ndarray:
+    """The frame as RGB bytes, scaled to the width and height `size`, then given quarter `turns`."""
+    width, height = size or (frame.width, frame.height)
+    pixels = frame.to_ndarray(
+        width=width, height=height, format="rgb24", interpolation="AREA", threads=1
+    )
+    return np.ascontiguousarray(np.rot90(pixels, turns))
