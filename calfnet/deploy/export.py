@@ -48,7 +48,7 @@ class Export:
 def checked_export(
     detector: Detector,
     format: str,
-    out: Path,
+    out: str | Path,
     *,
     precision: str = "fp32",
     dataset: Dataset | None = None,
@@ -59,8 +59,8 @@ def checked_export(
         raise CalfnetError(f"{format} comes in {' or '.join(PRECISIONS[format])}, not {precision}.")
     if precision == "int8" and dataset is None:
         raise CalfnetError("INT8 is calibrated on training images: name them with --data.")
-    out = _destination(out, format)
-    sizes = [(s.height, s.width) for s in dataset.samples] if dataset else [(1, 1)]
+    out = _destination(Path(out), format)
+    sizes = dataset.sizes if dataset else [(1, 1)]
     shape = input_shape([camera] if camera else sizes, detector.imgsz)
     export = Export(path=out, format=format, precision=precision, shape=shape)
     with tempfile.TemporaryDirectory() as folder:

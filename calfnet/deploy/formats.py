@@ -16,6 +16,7 @@ from typing import Any
 
 import onnx
 import torch
+from torch import Tensor, nn
 from ultralytics.utils import YAML
 from ultralytics.utils.export.engine import onnx2engine
 
@@ -29,8 +30,8 @@ from calfnet.models.detector import Detector, facts_of, fused
 FORMAT_VERSION = 1
 OPSET = 17  # the newest that TensorRT 8.5, on older Jetsons, reads
 INSTALL = {
-    "openvino": 'run `pip install ".[openvino]"` in calfnet\'s folder',
-    "nncf": 'run `pip install ".[openvino]"` in calfnet\'s folder',
+    "openvino": "run `pip install openvino`",
+    "nncf": "run `pip install nncf`",
     "tensorrt": "export on the NVIDIA device itself, with TensorRT installed there",
 }
 
@@ -90,11 +91,26 @@ def engine_description(engine: Path) -> Path:
     return engine.with_name(f"{engine.name}.yaml")
 
 
+class _Distances(nn.Module):
+    """Ultralytics' DFL without its softmax across channels, for which runtimes transpose twice."""
+
+    def __init__(self, bins: int) -> None:
+        super().__init__()
+        self.bins, self.weights = bins, torch.stack([torch.arange(bins), torch.ones(bins)])
+
+    def forward(self, sides: Tensor) -> Tensor:
+        logits = sides.view(1, 4, self.bins, -1)
+        sums = self.weights @ (logits - logits.amax(2, keepdim=True)).exp()
+        return sums[:, :, 0] / sums[:, :, 1]
+
+
 def _onnx_of(detector: Detector, shape: Shape) -> bytes:
     detector.require_yolo("exported")
     network = fused(detector.network).float().requires_grad_(False)
     head = network.model[-1]
     head.export, head.format, head.shape = True, "onnx", None
+    if head.reg_max > 1:
+        head.dfl = _Distances(head.reg_max)
     images = torch.zeros(1, 3, *shape)
     network(images)  # This caches the anchors, which the trace then takes as constants.
     traced = io.BytesIO()

@@ -86,7 +86,7 @@ def runtime_predictor(
 
 def cut_within(pruner: Pruner, cut: Cut, milliseconds: float, runtime: str) -> Cut:
     """`cut`, deepened as little as it takes for the model to run that fast on this device."""
-    sizes = [(sample.height, sample.width) for sample in pruner.images]
+    sizes = {sample.size for sample in pruner.images}
 
     def latency(sp: float) -> float:
         detector = pruner.prune(replace(cut, sp=sp, refit=False))

@@ -29,12 +29,12 @@ def runtime_of(path: Path) -> str:
     return {".onnx": "onnx", ".engine": "engine"}.get(path.suffix.lower(), "torch")
 
 
-def open_predictor(path: Path, threads: int | None = None) -> Predictor:
+def open_predictor(path: str | Path, threads: int | None = None) -> Predictor:
     """Open any model. Exports run on `threads` of the CPU, by default as many as PyTorch has.
 
     PyTorch's own count belongs to the process, so for weights `threads` sets it for all.
     """
-    runtime = runtime_of(path)
+    runtime = runtime_of(path := Path(path))
     if runtime == "torch":
         if threads:
             torch.set_num_threads(threads)
