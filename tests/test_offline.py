@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +24,7 @@ from calfnet.store.objects import open_store
 from calfnet.store.servers import recorded_server
 from calfnet.store.tracking import connect_tracking
 from tests.isolation import OUTSIDE, watching
+from tests.waiting import until
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
@@ -177,7 +177,7 @@ def test_an_int8_export_sends_no_telemetry(shell, servers, square_detector, squa
 def test_a_second_up_starts_nothing(shell, servers):
     before = recorded_server("ray")
     assert shell.json("up") == servers
-    assert shell.json("ui") == {"url": servers["mlflow"]}
+    assert shell.json("ui")["url"].startswith(f"{servers['mlflow']}/#/experiments/1/runs?")
     assert recorded_server("ray") == before
 
 
@@ -219,9 +219,7 @@ def test_a_dead_store_is_reported_and_up_brings_back_its_data(shell, servers, jo
 
 def test_down_ends_its_own_processes_and_no_other_and_lets_jobs_close(shell, servers):
     shell("ray", "job", "submit", "--no-wait", "--", "./work.py", "endless")
-    deadline = time.monotonic() + 120
-    while not (shell.folder / "endless").exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
+    until((shell.folder / "endless").exists)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=shell.folder) as bystander:
         assert shell.json("down") == {"stopped": ["ray", "mlflow", "s3"]}
         assert [process.pid for process in shell.processes()] == [bystander.pid]

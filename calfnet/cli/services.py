@@ -51,19 +51,21 @@ def down(as_json: bool) -> None:
 @click.command()
 @json_option
 def ui(as_json: bool) -> None:
-    """Print the address of MLflow's UI, after starting it if need be. `calfnet down` ends it.
+    """Print the address of the runs in MLflow, and start it if need be. `calfnet down` ends it.
 
     Example: calfnet ui
     """
     from calfnet.services.stack import bring_up
-    from calfnet.store.tracking import connect_tracking
+    from calfnet.store.tracking import EXPERIMENT, connect_tracking
 
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         bring_up(["mlflow"])
-    url = connect_tracking().uri
-    if not url.startswith("http"):
+    tracker = connect_tracking()
+    with tracker.explained():
+        url = tracker.page(EXPERIMENT)
+    if not url:
         raise CalfnetError(
-            f"MLFLOW_TRACKING_URI names the database {url}, which has no pages. "
+            f"MLFLOW_TRACKING_URI names the database {tracker.uri}, which has no pages. "
             "Unset it, or serve that database with `mlflow server --backend-store-uri`."
         )
     emit({"url": url}, url, as_json)

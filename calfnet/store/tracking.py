@@ -137,10 +137,14 @@ class Tracker:
 
     def run_url(self, run: Run) -> str | None:
         """The run's page, if a server shows one."""
+        return self.page(run.experiment, f"runs/{run.id}")
+
+    def page(self, experiment: str, path: str = "runs") -> str | None:
+        """A page of an experiment, in the UI's view for training rather than that for GenAI."""
         if not self.uri.startswith("http"):
             return None
-        page = f"runs/{run.id}"
-        return f"{self.uri.rstrip('/')}/#/experiments/{self._experiment_id(run.experiment)}/{page}"
+        route = f"experiments/{self._experiment_id(experiment)}/{path}"
+        return f"{self.uri.rstrip('/')}/#/{route}?workflowType=machine_learning"
 
     def id_of(self, run: Run) -> str:
         if run.key not in self._ids:
@@ -183,7 +187,11 @@ class Tracker:
         # The embedded mode has no server to proxy artifacts, so these go to their folder.
         location = local_folder() / "artifacts" / _digest(name)
         try:
-            self.client.create_experiment(name, location.as_uri() if self._local else None)
+            self.client.create_experiment(
+                name,
+                location.as_uri() if self._local else None,
+                {"mlflow.experimentKind": "custom_model_development"},
+            )
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another machine was quicker.
                 raise
