@@ -28,9 +28,8 @@ def main(
 ) -> None:
     dataset = load_dataset(data)
     rows = []
-    for side, seed in [("calfnet", seed) for seed in range(seeds)] + [
-        ("ultralytics", 0)
-    ] * baseline:
+    runs = [*(("calfnet", seed) for seed in range(seeds)), *[("ultralytics", 0)] * baseline]
+    for side, seed in runs:
         detector = new_detector("yolov8n-p2", dataset.classes, imgsz, seed)
         if side == "calfnet":
             detector = train(detector, dataset, Training(epochs=epochs, seed=seed))

@@ -102,7 +102,9 @@ def main(
         for imgsz, model in ((imgsz, model) for imgsz in sizes for model in models):
             detector = new_detector("yolov8n-p2", dataset.classes, imgsz)
             if model == "pruned":
-                detector = Pruner(detector).prune(Cut(sp=3, scope="layer", refit=False))
+                detector = Pruner(detector).prune(
+                    Cut(sp=3, method="lamp", scope="layer", refit=False)
+                )
             save_detector(detector, weights := folder / f"{model}-{imgsz}.safetensors")
             speed = speeds(sides, weights, dataset, epochs, turns, packed)
             peer = max(value for side, value in speed.items() if side.startswith("ultralytics"))

@@ -29,7 +29,7 @@ def narrow(pen):
     from calfnet.models.detector import new_detector
     from calfnet.pruning.prune import Cut, Pruner
 
-    cut = Cut(sp=10, scope="layer", refit=False)
+    cut = Cut(sp=10, method="lamp", scope="layer", refit=False)
     return Pruner(new_detector("yolov8n", pen.classes, 96)).prune(cut)
 
 

@@ -48,5 +48,5 @@ def square_detector(squares):
     from calfnet.training.settings import Training
 
     dense = new_detector("yolov8n", CLASSES, 96)
-    narrow = Pruner(dense).prune(Cut(sp=6, scope="layer", refit=False))
+    narrow = Pruner(dense).prune(Cut(sp=6, method="lamp", scope="layer", refit=False))
     return train(narrow, squares, Training(epochs=15, batch=8))

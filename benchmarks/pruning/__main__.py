@@ -2,12 +2,10 @@
 
 import itertools
 import json
-import math
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,28 +13,24 @@ from typing import Any
 
 import click
 import scipy.stats
-from torch import nn
 
 from benchmarks.pruning import paper
 from benchmarks.pruning.bench import HEADER, Bench, Made
+from benchmarks.pruning.small import small_models
 from calfnet.cli.options import SPLITS
 from calfnet.cli.output import table
 from calfnet.data.dataset import Split
-from calfnet.data.decoded import Frames
 from calfnet.deploy.latency import runtime_predictor, time_in_turns
 from calfnet.evaluation.accuracy import score
-from calfnet.hardware import best_device
 from calfnet.models.detector import Detector, size_of
 from calfnet.models.weights import load_detector
-from calfnet.progress import say
-from calfnet.pruning.settings import ALIGNMENT, Cut, Method
+from calfnet.pruning.settings import Cut, Method
 from calfnet.training.loop import train
-from calfnet.training.settings import ADAPTING, FINE_TUNING_EPOCHS, Training
+from calfnet.training.settings import ADAPTING
 from calfnet.training.sparsity import Sparsity
-from calfnet.training.trainer import Trainer
 
 METHODS: tuple[Method, ...] = ("reconstruction", "lamp", "random")
-OURS = Cut(sp=3, method="reconstruction")
+OURS = Cut(sp=3)
 seeds_option = click.option("--seeds", default=1, help="Of calfnet's calibration and training.")
 
 
@@ -52,8 +46,10 @@ def main(context: click.Context, data: str, work: Path, split: Split) -> None:
 
 @main.command()
 @seeds_option
+@click.option("--sr", default=0.002, help="Of Slim's sparsity training.")
+@click.option("--epochs", default=10, help="Likewise.")
 @click.pass_obj
-def refit(bench: Bench, seeds: int) -> None:
+def refit(bench: Bench, seeds: int, sr: float, epochs: int) -> None:
     """What a cut to sp 3 keeps with no gradient step, and what sparsity training does for Slim."""
     dense = bench.dense()
     models = {"dense": dense}
@@ -64,11 +60,10 @@ def refit(bench: Bench, seeds: int) -> None:
             models["lamp"] = pruner.prune(replace(OURS, method="lamp"))
     click.echo(table(HEADER, bench.rows(models)))
 
-    sparse = bench.made(
-        "sparse", lambda: train(dense, bench.dataset, ADAPTING, sparsity=Sparsity(0.001))
-    )
+    training = partial(train, dense, bench.dataset, replace(ADAPTING, epochs=epochs))
+    sparse = bench.made(f"sparse-sr{sr}-{epochs}", partial(training, sparsity=Sparsity(sr)))
     slim = Cut(sp=3, method="slim", refit=False)
-    parents = {"slim, sr 0": dense, "slim, sr 0.001": sparse.detector}
+    parents = {"slim, sr 0": dense, f"slim, sr {sr}": sparse.detector}
     models = {name: bench.pruner(parent).prune(slim) for name, parent in parents.items()}
     click.echo(table(HEADER, bench.rows(models)))
 
@@ -81,13 +76,19 @@ def recovery(bench: Bench, seeds: int, epochs: int) -> None:
     """Accuracy and time from the dense parent to a fine-tuned model at sp 3."""
     dense = bench.dense()
 
-    def ours(seed: int) -> Detector:
-        return bench.tuned(bench.pruner(dense, seed).prune(OURS), epochs, seed)
+    def cut(seed: int) -> Detector:
+        return bench.pruner(dense, seed).prune(OURS)
 
-    runs = {"baseline-50": lambda: paper.trained(bench, paper.cut(dense, 3), 50)}
-    runs |= {f"calfnet-{epochs}-seed{n}": partial(ours, n) for n in range(seeds)}
-    made = {name: bench.made(name, run) for name, run in runs.items()}
+    baseline = bench.made("baseline-50", lambda: paper.trained(bench, paper.cut(dense, 3), 50))
+    made = {"baseline-50": baseline}
+    for seed in range(seeds):
+        made[f"refit-seed{seed}"] = refitted = bench.made(f"refit-seed{seed}", partial(cut, seed))
+        name = f"refit-and-{epochs}-seed{seed}"
+        tuned = bench.made(name, partial(bench.tuned, refitted.detector, epochs, seed))
+        made[name] = replace(tuned, seconds=refitted.seconds + tuned.seconds)
     _with_times(bench, made)
+    theirs, ours = baseline.seconds / 50, tuned.seconds / epochs
+    click.echo(f"An epoch, with all around it: {theirs:.1f} s in the baseline, {ours:.1f} s here.")
 
 
 @main.command()
@@ -131,14 +132,15 @@ def search(bench: Bench, share: float) -> None:
 @click.option("--gflops", default=2.0)
 @click.pass_obj
 def fast(bench: Bench, gflops: float) -> None:
-    """`calfnet prune --max-gflops 2 --drop P2 --runtime onnx` beside both dense models."""
-    pruned = _pruned(bench, gflops)
+    """`calfnet prune --max-gflops 2`, also with `--drop P2 --runtime onnx`, and the dense ones."""
+    pruned = small_models(bench, gflops)
     click.echo(table(HEADER, bench.rows({"yolov8n-p2": bench.dense(), **pruned})))
     models = {"yolov8n": bench.dense("yolov8n"), **pruned}
-    sizes = [(sample.height, sample.width) for sample in bench.dataset.samples]
     rows, runtimes = bench.rows(models), ("onnx", "openvino")
     for runtime in runtimes:
-        predictors = [runtime_predictor(each, runtime, sizes) for each in models.values()]
+        predictors = [
+            runtime_predictor(each, runtime, bench.dataset.sizes) for each in models.values()
+        ]
         times = [latency.median_ms for latency in time_in_turns(predictors, 1)]
         for row, ms in zip(rows, times, strict=True):
             row.append(f"{ms:.2f} ({times[0] / ms:.2f}x)")
@@ -159,44 +161,6 @@ def screening(bench: Bench, epochs: int) -> None:
     click.echo(table(["cut", "screened", "fine-tuned"], rows))
     correlation = scipy.stats.spearmanr(*list(zip(*rows, strict=True))[1:]).statistic
     click.echo(f"Spearman's rank correlation: {correlation:.2f}")
-
-
-def _pruned(bench: Bench, gflops: float) -> dict[str, Detector]:
-    """calfnet's model, the same with a random cut, and that cut's shape trained for as long."""
-
-    def adapt() -> Detector:
-        return train(bench.pruner(bench.dense()).shallower("P2"), bench.dataset, ADAPTING)
-
-    def tuned(cut: Cut) -> Detector:
-        return bench.tuned(bench.pruner(parent).prune(cut), FINE_TUNING_EPOCHS)
-
-    adapted, width = bench.made("no-P2", adapt), ALIGNMENT["onnx"]
-    parent, name = adapted.detector, f"fast-{gflops:g}"
-    cut = replace(OURS, sp=size_of(parent)["gflops"] / gflops, round=width, min_width=width)
-    ours = bench.made(name, partial(tuned, cut))
-    # Per layer, since random scores would starve some layers.
-    chance = replace(cut, method="random", scope="layer")
-    random = bench.made(f"{name}-random", partial(tuned, chance))
-    seconds = adapted.cpu_seconds + ours.cpu_seconds
-    scratch = bench.made(f"{name}-scratch", partial(_from_scratch, bench, parent, chance, seconds))
-    return {"calfnet": ours.detector, "random": random.detector, "scratch": scratch.detector}
-
-
-def _from_scratch(bench: Bench, parent: Detector, cut: Cut, cpu_seconds: float) -> Detector:
-    narrow = bench.pruner(parent).prune(replace(cut, refit=False))
-    for layer in narrow.network.modules():
-        if isinstance(layer, nn.Conv2d | nn.BatchNorm2d) and layer.weight.requires_grad:
-            layer.reset_parameters()
-    narrow.network.model[-1].bias_init()
-    trainer = Trainer(
-        narrow, Frames(bench.dataset.split("train"), narrow.imgsz), Training(), best_device()
-    )
-    for epoch in range(2):
-        began = time.process_time()
-        trainer.run_epoch(epoch)
-    epochs = math.ceil(cpu_seconds / (time.process_time() - began))
-    say(f"From scratch, the same time is {epochs} epochs")
-    return train(narrow, bench.dataset, Training(epochs=epochs))
 
 
 def _accuracy(bench: Bench, detector: Detector) -> float:

@@ -16,6 +16,7 @@ from calfnet.models.detector import Detector, new_detector, size_of
 from calfnet.models.weights import load_detector, save_detector
 from calfnet.progress import say
 from calfnet.pruning.prune import Pruner
+from calfnet.training.fine_tuning import fine_tune
 from calfnet.training.loop import train
 from calfnet.training.settings import FINE_TUNING_RATE, Training
 
@@ -69,7 +70,7 @@ class Bench:
 
     def tuned(self, detector: Detector, epochs: int, seed: int = 0) -> Detector:
         settings = Training(epochs=epochs, learning_rate=FINE_TUNING_RATE, seed=seed)
-        return train(detector, self.dataset, settings)
+        return fine_tune(detector, self.dataset, settings)
 
     def matches(self, detector: Detector, split: Split | None = None) -> list[Matches]:
         samples = self.dataset.split(split or self.split)

@@ -86,7 +86,7 @@ def train(
 @click.option(
     "--method",
     type=click.Choice(typing.get_args(Method)),
-    default="reconstruction",
+    default=Cut.method,
     show_default=True,
 )
 @click.option(
@@ -149,17 +149,23 @@ def prune(
     if parts_of(drop):
         say(f"Dropping {drop}, and training the rest to do without")
         shallower = Pruner(parent, images, seed).shallower(drop)
-        parent = _trained(shallower, dataset, replace(ADAPTING, batch=batch, seed=seed), 0)
+        parent = _trained(shallower, dataset, replace(ADAPTING, batch=batch, seed=seed))
     pruner = Pruner(parent, images, seed)
     if max_latency_ms:
         cut = cut_within(pruner, cut, max_latency_ms, runtime or "onnx")
     say(f"Cutting to sp {cut.sp:.3g} with {cut.method}" + ", and refitting" * cut.refit)
     pruned = pruner.prune(cut)
     del pruner  # It holds the calibration images.
-    _save(_trained(pruned, dataset, settings, 0), dataset, out, as_json)
+    _save(_trained(pruned, dataset, settings, is_cut=True), dataset, out, as_json)
 
 
-def _trained(start: "Detector", dataset: "Dataset", settings: Training, sr: float) -> "Detector":
+def _trained(
+    start: "Detector",
+    dataset: "Dataset",
+    settings: Training,
+    sr: float = 0,
+    is_cut: bool = False,
+) -> "Detector":
     from calfnet.environment import home
     from calfnet.models.weights import weights_digest
     from calfnet.progress import say
@@ -167,6 +173,7 @@ def _trained(start: "Detector", dataset: "Dataset", settings: Training, sr: floa
     from calfnet.sweep.shelf import Shelf
     from calfnet.sweep.stages import Stage
     from calfnet.training import loop
+    from calfnet.training.fine_tuning import fine_tune
     from calfnet.training.progress import epoch_line
     from calfnet.training.sparsity import Sparsity
 
@@ -178,7 +185,7 @@ def _trained(start: "Detector", dataset: "Dataset", settings: Training, sr: floa
         latest.update(metrics)
         say(epoch_line(latest, settings.epochs))
 
-    detector = loop.train(
+    detector = (fine_tune if is_cut else loop.train)(
         start,
         dataset,
         settings,

@@ -56,6 +56,8 @@ class Pruner:
 
     @functools.cached_property
     def calibration(self) -> Calibration:
+        if not self.images:
+            raise CalfnetError("the refit and the method reconstruction need training images.")
         return calibrate(self.network, Frames(self.images, self.parent.imgsz), self.seed)
 
     def most_sp(self, cut: Cut) -> float:
@@ -76,11 +78,10 @@ class Pruner:
 
         What only a dropped scale detected is lost until the model has been trained on.
         """
-        parts = parts_of(drop)
         detector = self.parent
-        if "blocks" in parts:
+        if "blocks" in parts_of(drop):
             detector = without_blocks(detector, weakest_blocks(self.network, self.calibration))
-        detector = without_detours(without_scales(detector, parts - {"blocks"}))
+        detector = _without_scales_in(drop, detector)
         head = f"model.{len(self.network.model) - 1}."
         body = {name: each for name, each in self.calibration.layers.items() if head not in name}
         refit(detector.network, Calibration(self.calibration.images, body), {})
@@ -140,5 +141,9 @@ class Pruner:
 
 def outline(parent: Detector, drop: str) -> Pruner:
     """A pruner of the parent without the scales in `drop`, to tell what sp is within reach."""
+    return Pruner(_without_scales_in(drop, parent))
+
+
+def _without_scales_in(drop: str, detector: Detector) -> Detector:
     scales = parts_of(drop) - {"blocks"}
-    return Pruner(without_detours(without_scales(parent, scales)) if scales else parent)
+    return without_detours(without_scales(detector, scales)) if scales else detector

@@ -26,11 +26,8 @@ def refit(network: DetectionModel, calibration: Calibration, kept: Mapping[str, 
     network.to(calibration.images.device, memory_format=torch.channels_last)
     hooks = []
     for name, layer in network.named_modules():
-        if (sampled := calibration.layers.get(name)) and (layer.groups, *layer.dilation) == (
-            1,
-            1,
-            1,
-        ):
+        sampled = calibration.layers.get(name)
+        if sampled and layer.groups == 1 and layer.dilation == (1, 1):
             unit = network.get_submodule(name.rpartition(".")[0])
             hook = functools.partial(_repair, unit, sampled, kept.get(name, slice(None)))
             hooks.append(layer.register_forward_hook(hook))

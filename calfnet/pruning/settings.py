@@ -21,7 +21,7 @@ class Cut:
 
     sp: float
     """The parent's FLOPs over the pruned model's."""
-    method: Method = "lamp"
+    method: Method = "reconstruction"
     scope: Scope = "global"
     """`layer` takes the same share from every layer, and `global` the lowest scores of all."""
     round: int = 8

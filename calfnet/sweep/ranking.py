@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from calfnet.sweep.recipe import Goal
 from calfnet.sweep.trial import Trial
-from calfnet.training.loop import Metrics
+from calfnet.training.loop import Metrics, fitness
 
 # Costs this close count as equal: GFLOPs differ by rounding alone, and times by noise.
 TIES = {"gflops": 1.01, "latency_ms": 1.03}
 
 
 def accuracy(trial: Trial) -> float:
-    """The mean of mAP50 and mAP50-95, which is steadier than either on a small split."""
-    return (trial.metrics["val_map50"] + trial.metrics["val_map50_95"]) / 2
+    return fitness(trial.metrics)
 
 
 def shortfalls(model: Metrics, dense: Metrics, goal: Goal) -> dict[str, float]:

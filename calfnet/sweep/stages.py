@@ -19,6 +19,7 @@ from calfnet.pruning.settings import NOTHING, Cut
 from calfnet.store.datasets import stage_dataset
 from calfnet.store.objects import Store
 from calfnet.sweep.shelf import Output, Shelf
+from calfnet.training.fine_tuning import fine_tune
 from calfnet.training.loop import Checkpoints, Metrics, train
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, near_zero_share, scale_sizes
@@ -78,12 +79,9 @@ def run_stage(
         history.append(metrics)
         report(metrics)
 
-    detector = _start_of(stage, shelf)
-    if stage.kind == "pruned":
-        record({"epoch": 0, **scores_of(detector, dataset, "val")})
     sparsity = group_sparsity if stage.grouped else Sparsity
-    detector = train(
-        detector,
+    detector = (fine_tune if stage.cut else train)(
+        _start_of(stage, shelf),
         dataset,
         stage.training,
         sparsity=sparsity(stage.sr) if stage.sr else None,

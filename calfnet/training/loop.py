@@ -84,11 +84,9 @@ def train(
         left = settings.epochs - epoch
         if left % interval == 0 and (not left or epoch > interval / 2):
             candidate = trainer.averaged()
-            scores = evaluate(torch_predictor(candidate, device), validation, dataset.classes)
-            metrics |= {"val_map50": scores.map50, "val_map50_95": scores.map50_95}
-            metrics["near_zero_scales"] = near_zero_share(candidate.network)
-            if sparsity or scores.map50 + scores.map50_95 >= best_fitness:
-                best, best_fitness = candidate, scores.map50 + scores.map50_95
+            metrics |= validation_metrics(candidate, dataset)
+            if sparsity or fitness(metrics) >= best_fitness:
+                best, best_fitness = candidate, fitness(metrics)
         history.append(metrics)
         report(metrics)
         if checkpoints and left and time.monotonic() - saved_at >= checkpoints.seconds:
@@ -103,6 +101,20 @@ def train(
             checkpoints.save(buffer.getvalue())
             saved_at = time.monotonic()
     return best
+
+
+def validation_metrics(detector: Detector, dataset: Dataset) -> Metrics:
+    scores = evaluate(torch_predictor(detector), dataset.split("val"), dataset.classes)
+    return {
+        "val_map50": scores.map50,
+        "val_map50_95": scores.map50_95,
+        "near_zero_scales": near_zero_share(detector.network),
+    }
+
+
+def fitness(metrics: Metrics) -> float:
+    """The mean of mAP50 and mAP50-95, which is steadier than either on a small split."""
+    return (metrics["val_map50"] + metrics["val_map50_95"]) / 2
 
 
 def _run_epoch(trainer: Trainer, epoch: int) -> Metrics:

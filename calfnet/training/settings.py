@@ -59,6 +59,8 @@ class Training:
     label_smoothing: float = 0.0
     precision: Precision = "auto"
     augmentation: Augmentation = field(default_factory=Augmentation)
+    ease: bool = True
+    """In fine-tuning, ease the augmentation for a model that does not overfit."""
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ def test_a_latency_budget_gives_the_gentlest_cut_that_meets_it(monkeypatch):
     monkeypatch.setattr(
         latency, "time_predictor", lambda ms, **_: Latency(median_ms=ms, p90_ms=ms, runs=1)
     )
-    pruner, cut = Pruner(new_detector("yolov8n", "a", 64)), Cut(sp=1, scope="layer")
+    pruner, cut = Pruner(new_detector("yolov8n", "a", 64)), Cut(sp=1, method="lamp", scope="layer")
     assert 8.08 / 2.05 <= cut_within(pruner, cut, 3, "onnx").sp <= 8.08 / 1.9
     with pytest.raises(CalfnetError, match="1 ms cannot be reached"):
         cut_within(pruner, cut, 1, "onnx")

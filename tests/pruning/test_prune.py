@@ -31,7 +31,7 @@ def pruner(dense, pen):
 
 
 def test_the_paper_s_cut_gives_the_paper_s_size():
-    cut = Cut(sp=3, scope="layer", round=1, min_width=1, refit=False)
+    cut = Cut(sp=3, method="lamp", scope="layer", round=1, min_width=1, refit=False)
     size = size_of(Pruner(new_detector("yolov8n-p2", "abcde")).prune(cut))
     assert size == pytest.approx({"params": 949_000, "gflops": 4.0}, rel=0.03)
 
@@ -94,13 +94,13 @@ def test_the_refit_repairs_a_cut_and_reconstruction_chooses_best(pruner, dense, 
 
 
 def test_a_refit_without_a_cut_changes_nothing(pruner, dense):
-    same = pruner.prune(Cut(sp=1))
+    same = pruner.prune(Cut(sp=1, method="lamp"))
     torch.testing.assert_close(outputs(same.network), outputs(dense.network), atol=0.1, rtol=0.01)
 
 
 def test_an_sp_out_of_reach_names_the_limit(pruner):
     with pytest.raises(CalfnetError, match=r"sp 500 cannot be reached.*reaches sp \d+"):
-        pruner.prune(Cut(sp=500))
+        pruner.prune(Cut(sp=500, method="lamp"))
 
 
 def test_the_group_penalty_shrinks_weak_channels_most_and_bears_equal_ones(narrow):
@@ -125,7 +125,7 @@ def test_each_family_trains_prunes_reloads_prunes_again_and_exports(
     detector = new_detector(name, pen.classes, 64)
     for _ in range(2):
         parent = train(detector, few, Training(epochs=1, batch=8))
-        pruned = Pruner(parent, few.split("train")).prune(Cut(sp=1.5))
+        pruned = Pruner(parent, few.split("train")).prune(Cut(sp=1.5, method="lamp"))
         assert size_of(parent)["gflops"] / size_of(pruned)["gflops"] == pytest.approx(1.5, rel=0.03)
         save_detector(pruned, tmp_path / "weights")
         detector = load_detector(tmp_path / "weights")

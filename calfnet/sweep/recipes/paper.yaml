@@ -3,7 +3,8 @@
 imgsz: 640
 dense: {epochs: 300, optimizer: sgd, learning_rate: 0.01, momentum: 0.937, accumulate: 4}
 sparse: {epochs: 500, optimizer: sgd, learning_rate: 0.01, momentum: 0.937, accumulate: 4}
-finetune: {epochs: 250, optimizer: sgd, learning_rate: 0.01, momentum: 0.937, accumulate: 4}
+finetune:
+  {epochs: 250, optimizer: sgd, learning_rate: 0.01, momentum: 0.937, accumulate: 4, ease: false}
 search:
   sp: [2.5, 3.0]
   sr: [0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05]
