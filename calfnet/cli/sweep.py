@@ -106,15 +106,15 @@ def _show_plan(recipe: "Recipe", as_json: bool) -> None:
 
     search = recipe.search
     candidates = search.candidates()
+    parents = {each.parent for each in candidates} - {DENSE}
+    first, *longer = recipe.sparse_lengths
+    growing = sum(parent.sr > 0 for parent in parents)
+    sparse = [(len(parents), first), *((growing, epochs) for epochs in longer)]
     stages = [
         ("dense", int(is_architecture(recipe.model)), recipe.dense.epochs),
-        ("sparsity", len({each.parent for each in candidates} - {DENSE}), recipe.sparse.epochs),
+        *(("sparsity", count, epochs) for count, epochs in sparse if count),
         *[("screen", len(candidates), 0)] * search.screens,
-        (
-            "prune and fine-tune",
-            min(search.trials, len(candidates)),
-            recipe.finetune.epochs,
-        ),
+        ("prune and fine-tune", min(search.trials, len(candidates)), recipe.finetune.epochs),
     ]
     total = sum(trials * epochs for _, trials, epochs in stages)
     plan = [dict(zip(("stage", "trials", "epochs"), stage, strict=True)) for stage in stages]
@@ -127,7 +127,7 @@ def _show_plan(recipe: "Recipe", as_json: bool) -> None:
 
 
 def summarise(result: "Sweep") -> tuple[dict[str, Any], str]:
-    """For programs, every trial. For people, the screened ones only if they are finalists."""
+    """The outcome for programs, with every trial, and for people."""
     dense = result.trials[0].metrics["gflops"]
 
     def row(trial: "Trial") -> dict[str, Any]:
@@ -137,23 +137,24 @@ def summarise(result: "Sweep") -> tuple[dict[str, Any], str]:
         chosen["front"] = trial.name in result.front
         return {**labels, "reason": trial.reason, **chosen, "speedup": speedup, **trial.metrics}
 
-    rows = [row(trial) for trial in result.trials]
     summary = {
         "name": result.name,
         "run_id": result.run_id,
         "synthetic": result.synthetic,
         "verdict": result.verdict,
         "best": result.best and {**row(result.best), "weights": result.weights},
-        "trials": rows,
+        "trials": [row(trial) for trial in result.trials],
     }
-    shown = [
-        [{**each, "front": "yes" if each["front"] else None}.get(key) for key in COLUMNS]
-        for each in rows
-        if each["stage"] != "screened" or "finalist" in each
-    ]
+
+    def cells(fields: dict[str, Any]) -> list[Any]:
+        # Only the finalists were timed side by side.
+        latency = fields["latency_ms"] if "finalist" in fields else None
+        fields |= {"latency_ms": latency, "front": "yes" if fields["front"] else None}
+        return [fields.get(key) for key in COLUMNS]
+
     lines = [
         f"Sweep {result.name}" + ", on synthetic data" * result.synthetic,
-        table(list(COLUMNS.values()), shown),
+        table(list(COLUMNS.values()), [cells(row(trial)) for trial in result.listed]),
         f"Timed in {result.goal.runtime} on {result.device}.",
         result.verdict,
         *([f"Weights: {result.weights}"] if result.weights else []),

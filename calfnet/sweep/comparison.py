@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from calfnet.data.dataset import Dataset, Split
-from calfnet.deploy.comparison import Row, as_csv, as_markdown, measure, measure_file
+from calfnet.deploy.comparison import Row, measure, measure_file, write_comparison
 from calfnet.errors import CalfnetError
 from calfnet.models.architectures import is_architecture
 from calfnet.models.detector import Detector
@@ -13,6 +13,7 @@ from calfnet.models.weights import weights_digest
 from calfnet.pruning.prune import Pruner
 from calfnet.store.registry import resolve_model
 from calfnet.store.starting import starting_model
+from calfnet.sweep.journal import attaching
 from calfnet.sweep.recipe import Candidate, Recipe
 from calfnet.sweep.stages import Stage
 from calfnet.sweep.trial import Trial
@@ -70,8 +71,8 @@ def run_comparison(recipe: Recipe, dataset: Dataset, split: Split) -> list[Row]:
                 shop.journal.log_final(trial, {f"compared_{k}": v for k, v in measured.items()})
                 rows[name].runs.append(measured)
         table = [rows[name] for name in [*models, *(candidate.name for candidate in candidates)]]
-        shop.journal.attach("comparison.md", as_markdown(table, split, dataset.synthetic))
-        shop.journal.attach("comparison.csv", as_csv(table))
+        with attaching(shop.journal.run) as folder:
+            write_comparison(folder / "comparison", table, split, dataset.synthetic)
     return table
 
 
@@ -80,10 +81,11 @@ def _pruned(
 ) -> dict[str, list[Trial]]:
     """Each seed's dense model is the ancestor of that seed's run of every method."""
     seeds = {trial.stage.training.seed: trial for trial in dense if trial.output}
+    first = replace(recipe.sparse, epochs=recipe.sparse_lengths[0])
     sparse = {
         (parent, seed): Trial(
             name=f"{parent.name}-seed{seed}",
-            stage=trial.next_stage(replace(recipe.first_sparse, seed=seed), **parent._asdict()),
+            stage=trial.next_stage(replace(first, seed=seed), **parent._asdict()),
         )
         for parent in sorted({candidate.parent for candidate in candidates if candidate.sr})
         for seed, trial in seeds.items()

@@ -1,15 +1,11 @@
 """The end of a sweep: time its finalists, choose the best, score the test split and report."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pydantic
 
 from calfnet.data.dataset import Dataset
-from calfnet.data.letterbox import input_shape
-from calfnet.deploy.formats import export_onnx
 from calfnet.deploy.latency import device_name
 from calfnet.errors import CalfnetError
 from calfnet.pruning.settings import Runtime
@@ -17,14 +13,14 @@ from calfnet.store.datasets import stage_dataset
 from calfnet.store.objects import open_store
 from calfnet.store.registry import find_sweep
 from calfnet.store.tracking import connect_tracking
-from calfnet.sweep.journal import Journal
+from calfnet.sweep.journal import Journal, attaching
 from calfnet.sweep.ranking import accuracy, best_of, front, ranked, shortfalls, verdict
 from calfnet.sweep.recipe import Goal
 from calfnet.sweep.report import report_page
 from calfnet.sweep.result import Sweep
 from calfnet.sweep.shelf import Shelf
 from calfnet.sweep.stages import scores_of
-from calfnet.sweep.timing import time_trials
+from calfnet.sweep.timing import onnx_of, time_trials
 from calfnet.sweep.trial import Trial
 
 # A model that needed no fine-tuning is a finalist only if it is this close to the dense accuracy.
@@ -94,13 +90,8 @@ def _finalists(sweep: Sweep) -> list[Trial]:
 
 
 def _export_and_test(trial: Trial, dataset: Dataset, journal: Journal) -> None:
+    journal.run_of(trial).log_file(onnx_of(trial, dataset, journal.shelf), "model")
     detector = journal.shelf.detector(trial.weights)
-    sizes = [(sample.height, sample.width) for sample in dataset.samples]
-    with tempfile.TemporaryDirectory() as folder:
-        export_onnx(
-            detector, path := Path(folder, "model.onnx"), input_shape(sizes, detector.imgsz)
-        )
-        journal.run_of(trial).log_file(path, "model")
     tested = scores_of(detector, dataset, "test") if dataset.split("test") else {}
     journal.log_final(trial, {"finalist": 1, **tested})
 
@@ -115,7 +106,8 @@ def _choose(sweep: Sweep, dataset: Dataset, journal: Journal) -> Sweep:
         weights=journal.shelf.path(best.weights) if best else None,
         verdict=verdict(pruned, dense.metrics, sweep.goal, dataset.classes),
     )
-    journal.attach("report.html", report_page(sweep, dataset, journal.shelf))
+    with attaching(journal.run) as folder:
+        (folder / "report.html").write_text(report_page(sweep, dataset, journal.shelf), "utf-8")
     stored = STORED.dump_python(replace(sweep, weights=None, best=None), mode="json")
     journal.conclude(sweep.finalists, best, sweep.verdict, stored)
     return sweep

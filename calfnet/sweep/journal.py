@@ -111,8 +111,8 @@ class Journal:
                 self._log_epoch(trial, metrics)
             self.log_final(trial, trial.metrics)
             run.log_file(self.shelf.path(trial.weights), "model")
-            with tempfile.TemporaryDirectory() as folder:
-                run.log_file(_scales_picture(trial.output.scales, Path(folder)))
+            with attaching(run) as folder:
+                _draw_scales(trial.output.scales, folder / "batchnorm_scales.png")
             say(
                 f"{trial.name}: finished, validation mAP50 {trial.metrics['val_map50']:.3f},"
                 f" {trial.metrics['gflops']:.2f} GFLOPs"
@@ -133,12 +133,6 @@ class Journal:
         """MLflow's table shows a metric's last step, so the kept model's come after all epochs."""
         trial.metrics |= metrics
         self.run_of(trial).log_metrics(metrics, trial.stage.training.epochs + 1)
-
-    def attach(self, name: str, text: str) -> None:
-        """Log a text file to the parent run."""
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, name)).write_text(text, "utf-8", newline="")
-            self.run.log_file(path)
 
     def conclude(
         self, finalists: Sequence[Trial], best: Trial | None, verdict: str, result: dict[str, Any]
@@ -180,6 +174,15 @@ class Journal:
             self.run_of(trial).log_metrics(metrics, int(metrics["epoch"]))
 
 
+@contextmanager
+def attaching(run: Run) -> Iterator[Path]:
+    """Give a folder, whose files are logged to `run` when the block ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+        for path in sorted(Path(folder).iterdir()):
+            run.log_file(path)
+
+
 def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys, as `--set` takes them."""
     leaves: dict[str, Any] = {}
@@ -189,8 +192,7 @@ def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def _scales_picture(counts: list[int], folder: Path) -> Path:
+def _draw_scales(counts: list[int], path: Path) -> None:
     axes = chart("BatchNorm scale, absolute", "channels")
     axes.stairs(counts, [edge / 100 for edge in range(len(counts) + 1)], fill=True)
-    axes.figure.figure.savefig(path := folder / "batchnorm_scales.png")
-    return path
+    axes.figure.figure.savefig(path)

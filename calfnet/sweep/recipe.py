@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from calfnet.errors import CalfnetError, check_ranges
@@ -12,6 +12,8 @@ from calfnet.training.settings import Training
 
 # As `data`, this stands for the generated pen.
 DEMO_DATA = "synthetic:pen"
+# Each run of sparsity training is this many times as long as the one before.
+GROWTH = 3
 
 
 class Candidate(NamedTuple):
@@ -205,10 +207,13 @@ class Recipe:
     """Past this, trials other than the dense one are stopped, and the best so far is chosen."""
 
     @property
-    def first_sparse(self) -> Training:
-        """With screening, `sparse.epochs` is only the cap."""
-        epochs = self.search.first_epochs if self.search.screens else self.sparse.epochs
-        return replace(self.sparse, epochs=min(epochs, self.sparse.epochs))
+    def sparse_lengths(self) -> list[int]:
+        """The epochs of sparsity training to try, in turn. With screening, they grow to a cap."""
+        cap = self.sparse.epochs
+        lengths = [min(self.search.first_epochs, cap) if self.search.screens else cap]
+        while lengths[-1] < cap:
+            lengths.append(min(GROWTH * lengths[-1], cap))
+        return lengths
 
     def __post_init__(self) -> None:
         check_ranges(self, 1e-3, math.inf, *["max_minutes"] * (self.max_minutes is not None))

@@ -112,7 +112,8 @@ def _channels(dense: Detector, pruned: Detector) -> str:
             range(len(full)), [widths.get(name, 0) for name in full], color=colour, label=label
         )
     layers = [name.split(".")[1] for name in full]
-    starts = {layer: layers.index(layer) for layer in layers}
+    # A layer of one convolution has no room for a label.
+    starts = {layer: layers.index(layer) for layer in layers if layers.count(layer) > 1}
     axes.set_xticks(list(starts.values()), [*list(starts)[:-1], "head"], size=8)
     axes.margins(x=0.005)
     axes.legend(frameon=False)

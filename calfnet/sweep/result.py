@@ -32,3 +32,8 @@ class Sweep:
     def finalists(self) -> list[Trial]:
         """The dense one first."""
         return [trial for trial in self.trials if "finalist" in trial.metrics]
+
+    @property
+    def listed(self) -> list[Trial]:
+        """What people are shown: of the many screened cuts, only the finalists."""
+        return [t for t in self.trials if t.stage.kind != "screened" or "finalist" in t.metrics]

@@ -10,8 +10,8 @@ from calfnet.sweep.recipe import DENSE, Candidate, Parent, Recipe
 from calfnet.sweep.trial import Trial
 from calfnet.sweep.workshop import Workshop
 
-# Sparsity training is tried this many times as long while it adds this much to `accuracy`.
-GROWTH, LEAST_GAIN = 3, 0.003
+# Longer sparsity training is tried for as long as it adds this much to `accuracy`.
+LEAST_GAIN = 0.003
 # Below this share of the dense model's accuracy, deeper cuts of the same kind are not tried.
 HOPELESS = 0.5
 
@@ -21,15 +21,14 @@ class Screening:
 
     def __init__(self, shop: Workshop, recipe: Recipe, plan: Plan, dense: Trial) -> None:
         self.shop, self.recipe, self.plan, self.dense = shop, recipe, plan, dense
-        self.parents: dict[Parent, Trial] = {DENSE: dense}
+        self.parents: dict[Parent, Trial] = {}
         """For each, the length of training that screened best."""
         self.screened: dict[Candidate, Trial] = {}
         self.trials: list[Trial] = []
 
     def grow(self, parents: Collection[Parent]) -> None:
         """Train and screen `parents`, ever longer for as long as their penalty helps."""
-        epochs, cap = self.recipe.first_sparse.epochs, self.recipe.sparse.epochs
-        while parents:
+        for epochs in self.recipe.sparse_lengths:
             trained = {parent: self._parent(parent, epochs) for parent in sorted(parents)}
             new = [trial for trial in trained.values() if trial is not self.dense]
             self.shop.run(new, len(new))
@@ -38,8 +37,7 @@ class Screening:
             screened = self._screen(trained, epochs) if self.recipe.search.screens else {}
 
             helped = [each for each, trial in trained.items() if self._keep(each, trial, screened)]
-            parents = [parent for parent in helped if parent.sr and epochs < cap]
-            epochs = min(GROWTH * epochs, cap)
+            parents = [parent for parent in helped if parent.sr]
 
     def _keep(self, parent: Parent, trial: Trial, screened: Mapping[Candidate, Trial]) -> bool:
         """Keep a parent unless a shorter run did better, and say whether its epochs helped.
@@ -47,7 +45,7 @@ class Screening:
         Its first run is compared with the parent that has no penalty, which `grow` keeps first.
         """
         own = {c: each for c, each in screened.items() if c.parent == parent}
-        is_first = parent not in self.parents or parent == DENSE
+        is_first = parent not in self.parents
         before = {c: self.screened.get(c._replace(sr=0) if is_first else c) for c in own}
         gains = [accuracy(own[c]) - accuracy(earlier) for c, earlier in before.items() if earlier]
         gain = statistics.fmean(gains or [LEAST_GAIN])
@@ -65,7 +63,7 @@ class Screening:
         return Trial(name=parent.name + self._suffix(epochs), stage=stage)
 
     def _suffix(self, epochs: int) -> str:
-        return f"-e{epochs}" * (epochs > self.recipe.first_sparse.epochs)
+        return f"-e{epochs}" * (epochs > self.recipe.sparse_lengths[0])
 
     def _screen(self, parents: Mapping[Parent, Trial], epochs: int) -> dict[Candidate, Trial]:
         # In this order, a worker's next cut has the parent that it has already calibrated.

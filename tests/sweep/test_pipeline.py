@@ -25,6 +25,7 @@ from calfnet.sweep.comparison import run_comparison
 from calfnet.sweep.journal import Journal
 from calfnet.sweep.loading import load_recipe
 from calfnet.sweep.pipeline import run_sweep
+from calfnet.sweep.shelf import Shelf
 from calfnet.sweep.workshop import dataset_of
 
 SHORT = [
@@ -165,6 +166,13 @@ def test_a_screened_sweep_picks_the_fastest_and_another_device_may_choose_anew(
     assert f"Ship {slowest.name}".encode() in fetch_report("timed")
     monkeypatch.setattr("ray.tune.Tuner", None)
     assert run_sweep(screened).best.name == slowest.name
+
+
+def test_a_smaller_input_is_a_candidate_of_its_own(one_trial):
+    sweep = run_sweep(one_trial("imgsz=96", "search.imgsz=64", "finetune.epochs=1", "name=sizes"))
+    shelf = Shelf(open_store())
+    sizes = {t.name: shelf.detector(t.weights).imgsz for t in sweep.trials if t.candidate}
+    assert sizes == {"lamp-sp1.2-sr0": 96, "lamp-sp1.2-sr0-64px": 64}
 
 
 def test_a_lost_worker_and_then_an_interrupt_lose_no_finished_epoch(one_trial, monkeypatch):
