@@ -18,9 +18,9 @@ from calfnet.models.pretrained import read_ultralytics
 FORMAT_VERSION = 1
 
 
-def save_detector(detector: Detector, path: Path) -> None:
+def save_detector(detector: Detector, path: str | Path) -> None:
     """Write the weights file. A reader never sees half of one."""
-    with replacing(path) as draft:
+    with replacing(Path(path)) as draft:
         draft.write_bytes(weights_file(detector))
 
 
@@ -46,9 +46,9 @@ def weights_digest(detector: Detector) -> str:
     return hashlib.sha256(weights_file(detector)).hexdigest()
 
 
-def load_detector(path: Path) -> Detector:
+def load_detector(path: str | Path) -> Detector:
     """Open a calfnet weights file or an Ultralytics `.pt`, whatever the file is called."""
-    if not path.is_file():
+    if not (path := Path(path)).is_file():
         raise CalfnetError(
             f"{path}: no such file. calfnet downloads no weights: give a file's path."
         )

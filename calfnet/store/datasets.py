@@ -24,11 +24,11 @@ IMAGES, VERSIONS, NAMES = "datasets/images/", "datasets/versions/", "datasets/na
 COLUMNS = [field.name for field in fields(Sample) if field.name != "path"]
 
 
-def resolve_dataset(data: str) -> Dataset:
+def resolve_dataset(data: str | Path) -> Dataset:
     """The dataset that DATA means on a command line, with its images on this machine."""
     from calfnet.data.loading import load_dataset, require_held_out
 
-    if source := find_source(data):
+    if source := find_source(data := str(data)):
         return load_dataset(source)
     dataset = stage_named(data)
     require_held_out(dataset)

@@ -1,0 +1,25 @@
+# The Python interface, which docs/python.md describes.
+from .data.images import read_image as read_image
+from .deploy.export import checked_export as checked_export
+from .deploy.runtimes import open_predictor as open_predictor
+from .errors import CalfnetError as CalfnetError
+from .evaluation.accuracy import evaluate as evaluate
+from .evaluation.predictor import detect as detect
+from .evaluation.predictor import torch_predictor as torch_predictor
+from .models.detector import new_detector as new_detector
+from .models.detector import size_of as size_of
+from .models.weights import load_detector as load_detector
+from .models.weights import save_detector as save_detector
+from .pruning.prune import Pruner as Pruner
+from .pruning.settings import Cut as Cut
+from .store.datasets import resolve_dataset as resolve_dataset
+from .store.registry import promote as promote
+from .store.registry import resolve_model as resolve_model
+from .store.registry import rollback as rollback
+from .sweep.loading import load_recipe as load_recipe
+from .sweep.pipeline import run_sweep as run_sweep
+from .training.fine_tuning import fine_tune as fine_tune
+from .training.loop import train as train
+from .training.settings import Augmentation as Augmentation
+from .training.settings import Training as Training
+from .training.sparsity import Sparsity as Sparsity
