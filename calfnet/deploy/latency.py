@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,8 +21,10 @@ from calfnet.models.architectures import is_architecture
 from calfnet.models.detector import Detector, new_detector
 from calfnet.models.weights import load_detector
 from calfnet.progress import progress
-from calfnet.pruning.prune import Pruner
 from calfnet.pruning.settings import Cut
+
+if TYPE_CHECKING:
+    from calfnet.pruning.prune import Pruner
 
 SP_STEP = 1.05
 TURNS = 5
@@ -84,7 +86,7 @@ def runtime_predictor(
         return open_predictor(path, threads)
 
 
-def cut_within(pruner: Pruner, cut: Cut, milliseconds: float, runtime: str) -> Cut:
+def cut_within(pruner: "Pruner", cut: Cut, milliseconds: float, runtime: str) -> Cut:
     """`cut`, deepened as little as it takes for the model to run that fast on this device."""
     sizes = {sample.size for sample in pruner.images}
 

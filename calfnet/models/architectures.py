@@ -21,7 +21,6 @@ from calfnet.errors import CalfnetError, nearest
 from calfnet.models.blocks import SplitC2f
 from calfnet.models.faster_blocks import c2f_faster_ema
 from calfnet.models.mounting_blocks import FusedMBConv, MBConv, c3_eca, lighten
-from calfnet.models.torchvision_models import TorchvisionNetwork
 
 Blueprint = dict[str, Any]
 
@@ -103,6 +102,8 @@ def build_network(blueprint: Blueprint, class_count: int) -> DetectionModel:
     YOLO26 gets its one-to-many head alone, so every network's output goes through NMS.
     """
     if "torchvision" in blueprint:
+        from calfnet.models.torchvision_models import TorchvisionNetwork
+
         return TorchvisionNetwork(blueprint["torchvision"], class_count).eval()
     unknown = {row[2] for row in blueprint["backbone"] + blueprint["head"]} - BLOCKS
     if unknown:

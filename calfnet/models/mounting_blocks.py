@@ -1,7 +1,6 @@
 """The blocks of the mounting detector, reconstructed from its paper's text."""
 
 from torch import Tensor, nn
-from torchvision.ops import SqueezeExcitation
 from ultralytics.nn.modules import C3, C3Ghost, Conv, Detect, DWConv
 
 LIGHT_TOWER_WIDTH = 48
@@ -11,6 +10,8 @@ class MBConv(nn.Module):
     """Expand, filter each channel, weigh the channels by SE, and project."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, expansion: int) -> None:
+        from torchvision.ops import SqueezeExcitation  # It would double most commands' start.
+
         super().__init__()
         wide = inputs * expansion
         self.layers = nn.Sequential(

@@ -24,6 +24,12 @@ def test_help_has_examples_and_imports_nothing_heavy():
     assert not {"torch", "ray", "mlflow", "numpy"} & set(loaded)
 
 
+def test_running_a_model_does_not_wait_for_the_libraries_that_make_one():
+    code = "import sys, calfnet.monitor.run, calfnet.deploy.latency; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torchvision", "torch_pruning", "ray", "mlflow"} & set(loaded)
+
+
 def test_info_gives_the_paper_s_size():
     size = run("info", "yolov8n-p2", "--classes", 5)
     assert (size["params"], round(size["gflops"], 1)) == (2_921_700, 12.2)
