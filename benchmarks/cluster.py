@@ -67,7 +67,7 @@ def starts_by_slot(trials: Sequence[Trial]) -> list[list[float]]:
 
 @click.command(help=__doc__)
 @click.option("--trials", "count", default=200)
-@click.option("--seconds", default=18.0, help="How long each stand-in waits.")
+@click.option("--seconds", default=64.0, help="How long each stand-in waits.")
 @click.option("--assume", default=300.0, help="A real trial's seconds, for the estimate.")
 def main(count: int, seconds: float, assume: float) -> None:
     recipe = load_recipe("default", ["resources.gpus=1", "resources.cpus=1"], data=DEMO_DATA)
