@@ -69,7 +69,7 @@ def export_openvino(
                 images,
                 preset=nncf.QuantizationPreset.MIXED,
                 subset_size=len(calibration),
-                ignored_scope=nncf.IgnoredScope(patterns=[decoding]),
+                ignored_scope=nncf.Scope(patterns=[decoding]),
             )
     openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
     YAML.save(folder / "metadata.yaml", _description(detector, shape))
