@@ -25,6 +25,8 @@ def mlflow_launch(port: int = 5000) -> Launch:
         variables={
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # nine processes that nothing here uses
             "MLFLOW_MODEL_CATALOG_URI": "",  # a download of language models' prices
+            # Its assistant would run commands as this user for anyone on the machine.
+            "MLFLOW_ENABLE_ASSISTANT_SANDBOX": "true",
         },
         is_ready=_is_healthy,
     )
