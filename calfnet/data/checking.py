@@ -28,6 +28,7 @@ from calfnet.errors import CalfnetError
 from calfnet.progress import say
 
 MANY_EMPTY = 0.1  # More than this share may mean that an export lost its polygons.
+NOTABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +184,7 @@ def _skipped(problem: Problem) -> Problem:
 
 
 def _shortages(dataset: Dataset) -> Iterator[Problem]:
-    """Where there is nothing to train on or to score: in images, splits and classes."""
+    """Where there is nothing to train on or to score: in images, splits, classes and lighting."""
     empty = [sample.name for sample in dataset.samples if not sample.boxes]
     if len(empty) > MANY_EMPTY * len(dataset.samples):
         message = f"{len(empty)} of {len(dataset.samples)} images have no box, and are background"
@@ -199,3 +200,12 @@ def _shortages(dataset: Dataset) -> Iterator[Problem]:
         elif absent:
             names = ", ".join(dataset.classes[label] for label in sorted(absent))
             yield Problem("note", f"class not in {split}", f"{split} has no box of {names}")
+    judged = {sample.lighting for sample in dataset.split("val")}
+    for lighting, count in Counter(sample.lighting for sample in dataset.samples).items():
+        if judged and lighting not in judged and count > NOTABLE_SHARE * len(dataset.samples):
+            message = (
+                f"val has none of the {count} {lighting} images, so no model is judged on them"
+            )
+            yield Problem(
+                "note", f"{lighting} not in val", f"{message}: label more such recordings"
+            )

@@ -38,6 +38,16 @@ def test_the_users_table_overrides_the_estimates(tmp_path, delimiter):
     assert found(checked, "unused row")[0].line == 6
 
 
+def test_a_lighting_that_validation_lacks_is_pointed_out(tmp_path):
+    exports.voc(tmp_path, stills())
+    checked = check(tmp_path)
+    assert not found(checked, "night not in val")
+    dark = [f"{sample.name},night" for sample in checked.dataset.split("train")]
+    save(tmp_path / "images.csv", "\n".join(["image,lighting", *dark]))
+    (note,) = found(check(tmp_path), "night not in val")
+    assert f"none of the {len(dark)} night images" in note.message
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [
