@@ -25,7 +25,7 @@ CHECKPOINT_VERSION = 1
 # One image is validated for this many trained on, which keeps validation under a tenth of a run.
 TRAINED_PER_VALIDATED = 25
 
-Metrics = dict[str, float]
+Metrics = dict[str, int | float]
 
 
 class OutOfMemoryError(CalfnetError):

@@ -159,7 +159,8 @@ def test_a_screened_sweep_picks_the_fastest_and_another_device_may_choose_anew(
     latencies = [Latency(median_ms=each, p90_ms=each, runs=1) for each in times]
     monkeypatch.setattr("calfnet.sweep.timing.time_in_turns", lambda *_: latencies)
     shown = CliRunner().invoke(main, ["bench", "--sweep", "timed", "--runtime", "torch", "--json"])
-    assert json.loads(shown.stdout)["best"]["name"] == slowest.name
+    best = json.loads(shown.stdout)["best"]
+    assert (best["name"], str(best["params"])) == (slowest.name, str(slowest.metrics["params"]))
     parent, children = runs_of("timed")
     assert parent.data.tags["calfnet.best_run"] == children[slowest.name].info.run_id
     assert {run.info.status for run in (parent, *children.values())} == {"FINISHED"}
