@@ -27,9 +27,18 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 @functools.cache
 def keep_freed_memory() -> None:
     """Make glibc reuse large blocks, which it would map, fault in and unmap for every tensor."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         # Tune trains on a second thread, whose 64 MiB heaps are kept only if the pad is larger.
         libc.mallopt(M_TOP_PAD, 2**27)
+
+
+def release_freed_memory() -> None:
+    """Give those blocks back. Another thread may have heaps of its own, and never reuse them."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -16,6 +16,7 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from calfnet.errors import CalfnetError
+from calfnet.hardware import release_freed_memory
 from calfnet.progress import say
 from calfnet.services.nodes import this_place
 from calfnet.store.objects import Store
@@ -126,6 +127,7 @@ def _tune(
 def _work(stage: Stage, shelf: Shelf, checkpoint_seconds: float, compute: Compute) -> None:
     if shelf.output(stage.key):
         return
+    release_freed_memory()  # That of the worker's last trial, which had another thread.
     try:
         checkpoints = shelf.checkpoints(stage.key, checkpoint_seconds)
         compute(stage, shelf.store, lambda metrics: tune.report({"calfnet": metrics}), checkpoints)
