@@ -148,7 +148,7 @@ class Stack:
         done = subprocess.run(
             command, env=variables, cwd=self.folder, capture_output=True, text=True, timeout=600
         )
-        assert self.attempts() == set()
+        assert not (attempts := self.attempts()), attempts
         return done
 
     def stop(self):
