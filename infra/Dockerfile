@@ -3,10 +3,10 @@
 # PyTorch's wheels bring CUDA with them. The host needs NVIDIA's driver and container toolkit.
 FROM python:3.11-slim
 
-# Ray's launcher needs rsync and ssh, and KubeRay's probes need wget.
+# Ray's launcher needs rsync and ssh, KubeRay's probes wget, and Numba's fast threads libgomp1.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
+    && apt-get install -y --no-install-recommends libgomp1 openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/calfnet

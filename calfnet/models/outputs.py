@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import DetectionModel
 
+# This many anchors' box logits stay in a CPU's cache.
+CACHED_ROWS = 16_384
+
 
 class RawOutputs(nn.Module):
     """A network up to its last convolutions: box and class logits, one row for each anchor."""
@@ -39,5 +42,7 @@ def distances(sides: Tensor) -> Tensor:
         return (sides.view(-1, 4, bins).softmax(2) @ values).float()
     # The CPU's bfloat16 softmax is slow on short rows. One product gives both of its sums.
     weights = torch.stack([values, torch.ones_like(values)], 1)
-    sums = (sides.clamp(-60, 60).exp_() @ torch.block_diag(*[weights] * 4)).float()
+    weights = torch.block_diag(*[weights] * 4)
+    parts = sides.split(CACHED_ROWS)
+    sums = torch.cat([part.clamp(-60, 60).exp_() @ weights for part in parts]).float()
     return sums[:, ::2] / sums[:, 1::2]

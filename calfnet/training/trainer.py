@@ -16,7 +16,6 @@ from calfnet.models.outputs import RawOutputs
 from calfnet.training.augment import augment
 from calfnet.training.graphs import Forward, checked, cuda_graphed
 from calfnet.training.loss import DetectionLoss
-from calfnet.training.narrow_norm import widen_norms
 from calfnet.training.optimiser import Average, optimisers_for, schedule
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, pulls, scale_step
@@ -54,8 +53,6 @@ class Trainer:
         for layer in self.network.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.momentum = NORM_MOMENTUM
-        if device.type == "cpu":
-            widen_norms(self.network)
 
         self.batches = math.ceil(len(frames) / settings.batch)
         self.steps = math.ceil(self.batches / settings.accumulate)
@@ -124,6 +121,10 @@ class Trainer:
             strides, self.frames.shape, batch, self.device, settings.label_smoothing
         )
         defer_upsampling(self.network)
+        if self.device.type == "cpu" and self.dtype != torch.float16:
+            from calfnet.training.fused_norm import fuse_norms  # A GPU needs no Numba.
+
+            fuse_norms(self.network)
         outputs = RawOutputs(self.network)
         forward: Forward = outputs
         if self.device.type == "cuda" and self.batches * settings.epochs >= GRAPH_STEPS:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from ultralytics.nn.modules import Conv
 
 from calfnet.data.decoded import Frames
 from calfnet.hardware import best_device
@@ -13,30 +12,11 @@ from calfnet.models.outputs import RawOutputs
 from calfnet.pruning.group_penalty import group_sparsity
 from calfnet.training.graphs import checked, cuda_graphed
 from calfnet.training.muon import Muon
-from calfnet.training.narrow_norm import NarrowConv, widen_norms
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity
 from calfnet.training.trainer import Trainer
 from calfnet.training.upsampling import defer_upsampling
 from tests.networks import IMAGES, enlivened
-
-
-@pytest.mark.parametrize("width", [8, 13, 48])
-def test_the_wide_view_gives_batchnorm_s_results(width):
-    torch.manual_seed(0)
-    plain = Conv(3, width, 3).to(memory_format=torch.channels_last)
-    plain.bn.weight.data.normal_()
-    wide = copy.deepcopy(plain)
-    widen_norms(wide)
-    assert type(wide) is NarrowConv
-    images, probe = torch.rand(8, 3, 64, 64), torch.randn(8, width, 64, 64)
-    results = []
-    for unit in (plain, wide):
-        output = unit(images)
-        gradients = torch.autograd.grad((output * probe).mean(), list(unit.parameters()))
-        results.append([output, *gradients, unit.bn.running_mean, unit.bn.running_var])
-    assert "WideNorm" in results[1][0].grad_fn.name()
-    torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
 
 
 def test_deferred_upsampling_gives_the_same_outputs_and_gradients():
