@@ -6,6 +6,7 @@ left out on both sides, and so is each turn's first epoch. Without DATA it uses 
 """
 
 import multiprocessing
+import os
 import platform
 import statistics
 import tempfile
@@ -13,6 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 import torch
@@ -60,7 +62,10 @@ def speeds(
     seconds: dict[str, list[float]] = {side: [] for side in sides}
     trials = {side: packed if side.endswith("packed") else 1 for side in sides}
     for side in sides * turns:
-        with ProcessPoolExecutor(trials[side], multiprocessing.get_context("spawn")) as pool:
+        # calfnet shortens OpenMP's spinning, which its peer must not inherit.
+        variables = {"GOMP_SPINCOUNT": "300000"} if side.startswith("ultralytics") else {}
+        pool = ProcessPoolExecutor(trials[side], multiprocessing.get_context("spawn"))
+        with patch.dict(os.environ, variables), pool:
             job = (epoch_seconds, side, weights, dataset, 1 + epochs)
             for run in [pool.submit(*job) for _ in range(trials[side])]:
                 seconds[side] += run.result()[1:]
