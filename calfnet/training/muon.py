@@ -13,6 +13,8 @@ from torch import Tensor
 # Jordan's quintic for the Newton-Schulz iteration. Kernels are small, so three rounds do.
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
 ROUNDS = 3
+# A product of fewer multiplications than this is quicker in float32, whose calls cost less.
+SMALL_PRODUCT = 3_000_000
 # The sum of squares of one output's weights, as PyTorch initialises them.
 FRESH_ROW_SQUARES = 1 / 3
 
@@ -60,6 +62,8 @@ def _matrix(kernel: Tensor) -> Tensor:
 
 
 def _orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    if matrices.numel() * matrices.shape[1] < SMALL_PRODUCT:
+        dtype = torch.float32
     matrices = matrices.div_(matrices.norm(dim=(1, 2), keepdim=True) + 1e-12).to(dtype)
     for _ in range(ROUNDS):
         gram = matrices @ matrices.mT
