@@ -36,13 +36,19 @@ SMALL += ["search.refit=false", "search.early_stopping=false", "resources.checkp
 SMALL += ["best.max_drop=1", "best.max_class_drop=1", "best.max_slice_drop=1", "resources.cpus=1"]
 
 
+def leaves_the_stack(attempt):
+    """Compose's own name server would answer a lookup of the head."""
+    address, _, name = attempt
+    return address != OUTSIDE and name != b"\x04head"
+
+
 @pytest.fixture(scope="module")
 def services(isolated, weed, pen_folder):
     (initdb, *_) = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")), "initdb"]
     if not shutil.which(initdb):
         lacking("PostgreSQL's server")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, watching() as attempts:
-        stack = Stack(Path(folder), lambda: {a for a in attempts() if a[0] != OUTSIDE})
+        stack = Stack(Path(folder), lambda: set(filter(leaves_the_stack, attempts())))
         try:
             script = f"PATH={Path(shutil.which(initdb)).parent}:$PATH {POSTGRES}"
             stack.start("postgres", command=["unshare", "--map-user=1", "sh", "-ec", script])
