@@ -26,6 +26,7 @@ class FusedConv(Conv):
 def fuse_norms(network: nn.Module) -> None:
     """Switch a float32 network, which may run under bfloat16 autocast, over to `FusedConv`."""
     threads = torch.get_num_threads()
+    # Numba would prefer TBB, whose threads would compete with PyTorch's.
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     # The two share OpenMP's threads, for which Numba's start has just asked for every core.

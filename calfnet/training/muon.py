@@ -20,7 +20,7 @@ FRESH_ROW_SQUARES = 1 / 3
 
 
 class Muon(torch.optim.Optimizer):
-    """For kernels in channels-last layout. `dtype` is the type that the iteration runs in."""
+    """For kernels in channels-last layout. Large ones are iterated in `dtype`."""
 
     def __init__(
         self,

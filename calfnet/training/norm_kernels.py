@@ -45,7 +45,7 @@ def forward(
     # Measured from the first pixel, the squares lose no precision to a large mean.
     for channel in range(channels):
         terms[0, channel] = _load(values, channel)
-    _repeat(terms, channels)
+    _repeat(terms[:1], channels)
     lanes = np.zeros((threads, 2, terms.shape[1]), float32)
     _moments(values, terms[0], lanes)
     sums = _pooled(lanes, channels)
