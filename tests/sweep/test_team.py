@@ -65,6 +65,7 @@ def test_two_workers_outlive_a_loss_and_reach_the_accuracy_of_one(run_dense, nar
 
     history = []
     alone = scores_of(train(narrow, pen, training, report=history.append), pen, "val")
+    assert alone["val_map50"] > 0.3
     # On these 24 images one worker scores from 0.40 to 0.57, by its seed. Its losses vary by 4%.
     assert trial.metrics["val_map50"] > max(alone["val_map50"] - 0.2, 0.3)
     for loss in ("box_loss", "class_loss"):
