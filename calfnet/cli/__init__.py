@@ -9,7 +9,7 @@ from calfnet.errors import CalfnetError
 
 # Each command is the function of the same name in a module of this package.
 COMMANDS = {
-    "bench": "export",
+    "bench": "bench",
     "compare": "evaluation",
     "data": "data",
     "doctor": "services",

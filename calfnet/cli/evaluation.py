@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from calfnet.cli.destination import check_output
 from calfnet.cli.options import (
     SPLITS,
-    check_output,
     data_option,
     out_option,
     recipe_option,

@@ -125,7 +125,7 @@ def score(
 
     Example: calfnet score results/ mounts.csv --negatives negatives/
     """
-    from calfnet.cli.options import check_output
+    from calfnet.cli.destination import check_output
     from calfnet.monitor import scoring
     from calfnet.monitor.ledger import Ledger
     from calfnet.monitor.negatives import write_negatives

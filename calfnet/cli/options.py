@@ -1,13 +1,12 @@
 """Options that several commands share."""
 
-import tempfile
+import re
 import typing
 from pathlib import Path
 from typing import Any
 
 import click
 
-from calfnet.errors import CalfnetError
 from calfnet.pruning.settings import Runtime
 
 SPLITS = click.Choice(["train", "val", "test"])
@@ -22,6 +21,16 @@ max_gflops_option = click.option("--max-gflops", type=POSITIVE, help="A budget, 
 max_latency_option = click.option(
     "--max-latency-ms", type=POSITIVE, help="A budget for one frame in --runtime, on this machine."
 )
+
+profile_option = click.option(
+    "--profile",
+    metavar="FILE",
+    help="What layers cost on the target device, from `calfnet bench --save-profile` there.",
+)
+
+
+def precision_option(text: str) -> Any:
+    return click.option("--precision", type=click.Choice(["fp32", "int8"]), help=text)
 
 
 def runtime_option(text: str) -> Any:
@@ -40,12 +49,13 @@ def out_option(text: str, **settings: Any) -> Any:
     )
 
 
-def check_output(out: Path, *inputs: str | Path | None) -> None:
-    """Refuse now what would lose the work, or the user's own file, at the end."""
-    if any(name and Path(name).resolve() == out.resolve() for name in inputs):
-        raise CalfnetError(f"--out {out} would overwrite a file that this command reads.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise CalfnetError(f"--out {out} cannot be written: {error.strerror}.") from error
+def _frame_size(text: str) -> tuple[int, int]:
+    """Height and width from WIDTHxHEIGHT."""
+    if not (size := re.fullmatch(r"([1-9]\d*)[x:]([1-9]\d*)", text)):
+        raise ValueError(f"{text!r} is not WIDTHxHEIGHT, such as 1920x1080")
+    return int(size[2]), int(size[1])
+
+
+def camera_option(default: str) -> Any:
+    text = f"The camera's frame size, such as 1920x1080. Default: {default}."
+    return click.option("--camera", type=_frame_size, metavar="WxH", help=text)

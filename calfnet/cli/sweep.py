@@ -100,6 +100,15 @@ def sweep(
         raise refusal
 
 
+def bench_sweep(
+    name: str, runtime: Any, precision: str | None, threads: int | None, as_json: bool
+) -> None:
+    """`calfnet bench --sweep`."""
+    from calfnet.sweep.finalists import choose_here
+
+    emit(*summarise(choose_here(name, runtime, threads)), as_json)
+
+
 def _show_plan(recipe: "Recipe", as_json: bool) -> None:
     from calfnet.models.architectures import is_architecture
     from calfnet.sweep.recipe import DENSE

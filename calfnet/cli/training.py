@@ -1,5 +1,6 @@
 """`calfnet train` and `prune`: one model, on this machine."""
 
+import hashlib
 import typing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -7,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from calfnet.cli.destination import check_output
 from calfnet.cli.options import (
-    check_output,
     data_option,
     max_gflops_option,
     max_latency_option,
@@ -169,17 +170,16 @@ def _trained(
     from calfnet.environment import home
     from calfnet.models.weights import weights_digest
     from calfnet.progress import say
+    from calfnet.store.checkpoints import drop_checkpoint, stored_checkpoints
     from calfnet.store.objects import FolderStore
-    from calfnet.sweep.shelf import Shelf
-    from calfnet.sweep.stages import Stage
     from calfnet.training import loop
     from calfnet.training.fine_tuning import fine_tune
     from calfnet.training.progress import epoch_line
     from calfnet.training.sparsity import Sparsity
 
-    parent = weights_digest(start)
-    key = Stage(dataset=dataset.version, parent=parent, training=settings, sr=sr).key
-    shelf, latest = Shelf(FolderStore(home() / "cache" / "unfinished")), {}
+    run = dataset.version, weights_digest(start), settings, sr
+    key = hashlib.sha256(repr(run).encode()).hexdigest()
+    store, latest = FolderStore(home() / "cache" / "unfinished"), {}
 
     def report(metrics: loop.Metrics) -> None:
         latest.update(metrics)
@@ -190,10 +190,10 @@ def _trained(
         dataset,
         settings,
         sparsity=Sparsity(sr) if sr else None,
-        checkpoints=shelf.checkpoints(key),
+        checkpoints=stored_checkpoints(store, key),
         report=report,
     )
-    shelf.drop_checkpoint(key)
+    drop_checkpoint(store, key)
     return detector
 
 

@@ -21,6 +21,7 @@ from calfnet.errors import CalfnetError, nearest
 from calfnet.models.blocks import SplitC2f
 from calfnet.models.faster_blocks import c2f_faster_ema
 from calfnet.models.mounting_blocks import FusedMBConv, MBConv, c3_eca, lighten
+from calfnet.models.replacements import replace_modules
 
 Blueprint = dict[str, Any]
 
@@ -124,6 +125,7 @@ def build_network(blueprint: Blueprint, class_count: int) -> DetectionModel:
             block = OWN_BLOCKS[name](layer.conv.in_channels, *arguments)
             block.i, block.f = layer.i, layer.f
         network.model[index] = SplitC2f(block) if isinstance(block, C2f) else block
+    replace_modules(network, blueprint.get("replaced", {}))
     initialize_weights(network)
     return network.eval()
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import threading
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from calfnet.files import replacing
 from calfnet.models.detector import Detector
 from calfnet.models.weights import load_detector, weights_file
 from calfnet.progress import say
+from calfnet.store.checkpoints import stored_checkpoints
 from calfnet.store.objects import DamagedObjectError, MissingObjectError, Store
 from calfnet.sweep.recipe import Resources
 from calfnet.training.loop import Checkpoints, Metrics
@@ -83,37 +83,7 @@ class Shelf:
 
     def checkpoints(self, key: str, seconds: float = Resources.checkpoint_seconds) -> Checkpoints:
         """A stage has one checkpoint, which starts with its own checksum."""
-        uploading = threading.Lock()
-
-        def load() -> bytes | None:
-            try:
-                sealed = self.store.read(f"stages/{key}/checkpoint")
-            except MissingObjectError:
-                return None
-            except DamagedObjectError:
-                sealed = b""
-            if hashlib.sha256(sealed[DIGEST_BYTES:]).digest() == sealed[:DIGEST_BYTES]:
-                return sealed[DIGEST_BYTES:]
-            say(f"The checkpoint of stage {key} is damaged, so the stage starts again.")
-            return None
-
-        def upload(content: bytes) -> None:
-            try:
-                self.store.write(
-                    f"stages/{key}/checkpoint", hashlib.sha256(content).digest() + content
-                )
-            except CalfnetError as error:
-                say(f"Training goes on without this checkpoint: {error}")
-            finally:
-                uploading.release()
-
-        def save(content: bytes) -> None:
-            if uploading.acquire(blocking=False):
-                thread = threading.Thread(target=upload, args=[content], daemon=True)
-                thread.start()
-                thread.join(UPLOAD_SECONDS)
-
-        return Checkpoints(load=load, save=save, seconds=seconds)
+        return stored_checkpoints(self.store, key, seconds)
 
     def drop_checkpoint(self, key: str) -> None:
         self.store.delete([f"stages/{key}/checkpoint"])

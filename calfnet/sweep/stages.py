@@ -23,7 +23,6 @@ from calfnet.training.fine_tuning import fine_tune
 from calfnet.training.loop import Checkpoints, Metrics, train
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, near_zero_share, scale_sizes
-from calfnet.training.team import ALONE, Team
 
 # Raise this when a change to the code changes what a stage gives for the same settings.
 STAGE_VERSION = 1
@@ -69,7 +68,6 @@ def run_stage(
     store: Store,
     report: Callable[[Metrics], None],
     checkpoints: Checkpoints,
-    team: Team = ALONE,
 ) -> None:
     """Compute a stage, from its checkpoint if it has one, and put its output in the store."""
     shelf, dataset = Shelf(store), _dataset(store, stage.dataset)
@@ -87,10 +85,7 @@ def run_stage(
         sparsity=sparsity(stage.sr) if stage.sr else None,
         checkpoints=checkpoints,
         report=record,
-        team=team,
     )
-    if team.rank:  # The first of a team stores what all of them hold.
-        return
     output = Output(
         weights=shelf.add(detector),
         metrics={

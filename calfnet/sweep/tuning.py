@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +20,6 @@ from calfnet.progress import say
 from calfnet.services.nodes import this_place
 from calfnet.store.objects import Store
 from calfnet.sweep.mailbox import Mailbox, open_mailbox
-from calfnet.sweep.parallel import train_in_team
 from calfnet.sweep.resources import Cluster, Share
 from calfnet.sweep.shelf import Shelf
 from calfnet.sweep.stages import Stage, run_stage
@@ -65,11 +63,8 @@ def run_trials(
     """Bring about `count` trials to an end. Each is drawn from `trials` when a worker is ready."""
     shelf, share = Shelf(store), cluster.share(max(count, 1))
     feed = _Feed(trials, count, shelf, observer, deadline)
-    if not (first := feed.peek()):
+    if not feed.peek():
         return
-    if count == 1 and first.stage.kind == "dense":
-        train_in_team(first, cluster, shelf, partial(feed.progressed, first))
-        feed.recheck()
     _tune(feed, share, cluster, early_stopping, compute)
     crowded = [t for t in feed.started.values() if t.out_of_memory and 0 < share.gpus < 1]
     for trial in crowded:

@@ -18,7 +18,6 @@ from calfnet.models.detector import Detector
 from calfnet.models.pretrained import in_class_order
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, near_zero_share
-from calfnet.training.team import ALONE, Team
 from calfnet.training.trainer import Trainer
 
 CHECKPOINT_VERSION = 1
@@ -50,7 +49,6 @@ def train(
     sparsity: Sparsity | None = None,
     checkpoints: Checkpoints | None = None,
     report: Callable[[Metrics], None] = lambda metrics: None,
-    team: Team = ALONE,
 ) -> Detector:
     """Train a copy of `detector`, calling `report` for each epoch, resumed ones included.
 
@@ -63,7 +61,7 @@ def train(
     detector = replace(detector, synthetic=dataset.synthetic)
     images, validation = dataset.split("train"), dataset.split("val")
     device = best_device()
-    trainer = Trainer(detector, Frames(images, detector.imgsz), settings, device, sparsity, team)
+    trainer = Trainer(detector, Frames(images, detector.imgsz), settings, device, sparsity)
     interval = math.ceil(TRAINED_PER_VALIDATED * len(validation) / len(images))
     start, best, best_fitness = 0, detector.copy(), -1.0
     history: list[Metrics] = []

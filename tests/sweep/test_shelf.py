@@ -86,7 +86,7 @@ def test_only_checkpoints_are_removed_once_old_or_superseded(store, narrow, monk
 def test_an_outage_holds_up_no_training_and_loses_no_output(
     s3_uri, seaweed_server, narrow, monkeypatch
 ):
-    monkeypatch.setattr("calfnet.sweep.shelf.UPLOAD_SECONDS", 0)
+    monkeypatch.setattr("calfnet.store.checkpoints.UPLOAD_SECONDS", 0)
     # With no time allowed for a store's faults, only the wait for an absent one saves it.
     monkeypatch.setattr("calfnet.store.s3.FAULT_SECONDS", 0)
     with Relay(seaweed_server.url) as relay, ThreadPoolExecutor() as threads:
