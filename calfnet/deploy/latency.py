@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ import torch
 from ultralytics.utils.cpu import CPUInfo
 
 from calfnet.data.letterbox import Shape, input_shape
-from calfnet.deploy.export import ENDINGS, Export, write_export
+from calfnet.deploy.export import ENDINGS, PRECISIONS, Export, write_export
 from calfnet.deploy.runtimes import open_predictor, runtime_of
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import Predictor, torch_predictor
@@ -48,7 +48,7 @@ def time_in_turns(predictors: Sequence[Predictor], seconds: float) -> list[Laten
     times: list[list[float]] = [[] for _ in predictors]
     for _ in range(TURNS):
         for predictor, own in zip(predictors, times, strict=True):
-            own += _turn(predictor, seconds / TURNS)
+            own += run_times(predictor, seconds / TURNS, time.perf_counter)
     spreads = [np.percentile(own, [50, 90]) * 1000 for own in times]
     return [
         Latency(median_ms=float(median), p90_ms=float(p90), runs=len(own))
@@ -61,28 +61,42 @@ def time_predictor(predictor: Predictor, shape: Shape | None = None, seconds: fl
     return time_in_turns([replace(predictor, shape=predictor.shape or shape)], seconds)[0]
 
 
-def _turn(predictor: Predictor, seconds: float) -> list[float]:
+def run_times(predictor: Predictor, seconds: float, clock: Callable[[], float]) -> list[float]:
+    """The seconds of each run on a single frame, after a warm-up."""
     shape = predictor.shape or (predictor.imgsz, predictor.imgsz)
     image = torch.from_numpy(np.random.default_rng(0).random((1, 3, *shape), np.float32))
     times: list[float] = []
     while len(times) < WARM_UP_RUNS + FEWEST_RUNS or sum(times) < seconds:
-        started = time.perf_counter()
+        started = clock()
         predictor.run(image).cpu()  # The copy waits for a GPU to finish.
-        times.append(time.perf_counter() - started)
+        times.append(clock() - started)
     return times[WARM_UP_RUNS:]
 
 
+def check_precision(runtime: str, precision: str) -> None:
+    if precision not in (offered := PRECISIONS.get(runtime, ("fp32",))):
+        raise CalfnetError(f"{runtime} runs in {' or '.join(offered)}, not {precision}.")
+
+
 def runtime_predictor(
-    detector: Detector, runtime: str, sizes: Iterable[Shape], threads: int | None = None
+    detector: Detector,
+    runtime: str,
+    sizes: Iterable[Shape],
+    threads: int | None = None,
+    precision: str = "fp32",
 ) -> Predictor:
-    """The detector in `runtime` at float32, with the input that frames of `sizes` need."""
+    """The detector in `runtime`, with the input that frames of `sizes` need.
+
+    INT8 is calibrated on no real image, so it is for timing alone.
+    """
+    check_precision(runtime, precision)
     shape = input_shape(sizes, detector.imgsz)
     if runtime == "torch":
         torch.set_num_threads(threads or torch.get_num_threads())
         return replace(torch_predictor(detector), shape=shape)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, f"model{ENDINGS[runtime]}")
-        write_export(detector, Export(path=path, format=runtime, precision="fp32", shape=shape))
+        write_export(detector, Export(path=path, format=runtime, precision=precision, shape=shape))
         return open_predictor(path, threads)
 
 
@@ -108,14 +122,22 @@ def cut_within(pruner: "Pruner", cut: Cut, milliseconds: float, runtime: str) ->
     return replace(cut, sp=high)
 
 
+def is_on_gpu(runtime: str) -> bool:
+    return runtime in ("engine", "torch") and torch.cuda.is_available()
+
+
 def device_name(runtime: str) -> str:
     """What `runtime` runs on here."""
-    on_gpu = runtime in ("engine", "torch") and torch.cuda.is_available()
-    return torch.cuda.get_device_name() if on_gpu else CPUInfo.name()
+    return torch.cuda.get_device_name() if is_on_gpu(runtime) else CPUInfo.name()
 
 
 def time_models(
-    models: Sequence[Path], runtime: str, camera: Shape | None, threads: int, seconds: float
+    models: Sequence[Path],
+    runtime: str,
+    precision: str,
+    camera: Shape | None,
+    threads: int,
+    seconds: float,
 ) -> list[dict[str, Any]]:
     """Time exports as they are, and weights or architectures' names in `runtime`."""
     rows, predictors = [], []
@@ -125,7 +147,8 @@ def time_models(
             predictors.append(open_predictor(model, threads))
         else:
             detector = new_detector(str(model), CLASSES) if named else load_detector(model)
-            predictors.append(runtime_predictor(detector, runtime, [camera or (1, 1)], threads))
+            sizes = [camera or (1, 1)]
+            predictors.append(runtime_predictor(detector, runtime, sizes, threads, precision))
         height, width = predictors[-1].shape or (0, 0)
         rows.append(
             {"runtime": runtime_of(model) if is_export else runtime, "input": f"{width}x{height}"}
