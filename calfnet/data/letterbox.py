@@ -50,9 +50,12 @@ def placement(size: Shape, shape: Shape, imgsz: int) -> Placement:
     return Placement(size, height, width, (shape[1] - width) // 2, (shape[0] - height) // 2)
 
 
-def letterbox(image: np.ndarray, shape: Shape, imgsz: int) -> np.ndarray:
+def letterbox(
+    image: np.ndarray, shape: Shape, imgsz: int, out: np.ndarray | None = None
+) -> np.ndarray:
     """Scale and pad an image as Ultralytics' predictor does, so that exports see the same."""
     _, height, width, left, top = placement((image.shape[0], image.shape[1]), shape, imgsz)
-    frame = np.full((*shape, 3), PADDING, np.uint8)
+    frame = np.empty((*shape, 3), np.uint8) if out is None else out
+    frame.fill(PADDING)
     frame[top : top + height, left : left + width] = cv2.resize(image, (width, height))
     return frame

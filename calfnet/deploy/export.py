@@ -13,7 +13,8 @@ from calfnet.data.dataset import Dataset
 from calfnet.data.decoded import Frames
 from calfnet.data.letterbox import Shape, input_shape
 from calfnet.deploy.formats import FORMAT_VERSION, export_engine, export_onnx, export_openvino
-from calfnet.deploy.runtimes import open_predictor
+from calfnet.deploy.runtimes import PRECISIONS as PRECISIONS
+from calfnet.deploy.runtimes import open_predictor, require_runtime
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import evaluate
@@ -24,8 +25,7 @@ from calfnet.models.weights import load_detector
 
 MAX_DROP = 0.01
 """Of validation mAP50."""
-CALIBRATION_IMAGES = 300
-PRECISIONS = {"onnx": ("fp32",), "openvino": ("fp32", "int8"), "engine": ("fp32", "fp16")}
+CALIBRATION_IMAGES = 128
 # Ultralytics knows a format by the end of its name.
 ENDINGS = {"onnx": ".onnx", "openvino": "_openvino_model", "engine": ".engine"}
 OPENVINO_FILES = {"model.xml", "model.bin", "metadata.yaml"}
@@ -55,8 +55,7 @@ def checked_export(
     camera: Shape | None = None,
 ) -> Export:
     """Export for frames shaped like `camera`, else like the dataset's, else for any frames."""
-    if precision not in PRECISIONS[format]:
-        raise CalfnetError(f"{format} comes in {' or '.join(PRECISIONS[format])}, not {precision}.")
+    require_runtime(format, precision)
     if precision == "int8" and dataset is None:
         raise CalfnetError("INT8 is calibrated on training images: name them with --data.")
     out = _destination(Path(out), format)
@@ -101,20 +100,27 @@ def _destination(out: Path, format: str) -> Path:
 
 
 def write_export(detector: Detector, export: Export, dataset: Dataset | None = None) -> None:
-    """Write the export that `export` describes, unchecked."""
-    if export.format == "onnx":
-        export_onnx(detector, export.path, export.shape)
-    elif export.format == "engine":
+    """Write the export that `export` describes, unchecked.
+
+    INT8 without a dataset is calibrated on noise, and is good only for timing.
+    """
+    require_runtime(export.format, export.precision)
+    if export.format == "engine":
         export_engine(detector, export.path, export.shape, half=export.precision == "fp16")
-    elif dataset and export.precision == "int8":
-        train = dataset.split("train")
-        if not train:
-            raise CalfnetError("INT8 is calibrated on training images, and the data has none.")
-        chosen = np.random.default_rng(0).permutation(len(train))[:CALIBRATION_IMAGES]
-        frames = Frames([train[index] for index in chosen], detector.imgsz, export.shape)
-        export_openvino(detector, export.path, export.shape, frames)
     else:
-        export_openvino(detector, export.path, export.shape)
+        frames = _calibration(detector, export.shape, dataset) if export.precision == "int8" else []
+        write = export_onnx if export.format == "onnx" else export_openvino
+        write(detector, export.path, export.shape, frames)
+
+
+def _calibration(detector: Detector, shape: Shape, dataset: Dataset | None) -> list[np.ndarray]:
+    random = np.random.default_rng(0)
+    if dataset is None:
+        return [random.integers(0, 256, (*shape, 3), np.uint8)]
+    if not (train := dataset.split("train")):
+        raise CalfnetError("INT8 is calibrated on training images, and the data has none.")
+    chosen = [train[index] for index in random.permutation(len(train))[:CALIBRATION_IMAGES]]
+    return list(Frames(chosen, detector.imgsz, shape).read(range(len(chosen))).numpy())
 
 
 def _scored(export: Export, exported: Predictor, source: Predictor, dataset: Dataset) -> Export:

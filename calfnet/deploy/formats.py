@@ -3,92 +3,71 @@
 Each takes one image of a fixed shape, and gives what `Predictor.run` gives.
 """
 
-import importlib
 import io
 import json
-import logging
 import tempfile
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
 from ultralytics.utils import YAML
 from ultralytics.utils.export.engine import onnx2engine
 
-from calfnet.data.decoded import Frames
 from calfnet.data.letterbox import STRIDE, Shape
+from calfnet.deploy.lean import RAW_OUTPUTS
+from calfnet.deploy.quantisation import quantised
+from calfnet.deploy.runtimes import ON_THE_DEVICE, engine_description, optional
 from calfnet.errors import CalfnetError
-from calfnet.evaluation.predictor import as_input
 from calfnet.files import replacing
 from calfnet.models.detector import Detector, facts_of, fused
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OPSET = 17  # the newest that TensorRT 8.5, on older Jetsons, reads
-INSTALL = {
-    "openvino": "run `pip install openvino`",
-    "nncf": "run `pip install nncf`",
-    "tensorrt": "export on the NVIDIA device itself, with TensorRT installed there",
-}
 
 
-def optional(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise CalfnetError(f"{name} is not installed: {INSTALL[name]}.") from error
+def export_onnx(
+    detector: Detector, path: Path, shape: Shape, calibration: Sequence[np.ndarray] = ()
+) -> None:
+    """Write ONNX for inputs of `shape`, which is height and width.
 
-
-def export_onnx(detector: Detector, path: Path, shape: Shape) -> None:
-    """Write float32 ONNX for inputs of `shape`, which is height and width."""
+    It is float32, or INT8 with ranges measured on the letterboxed frames of `calibration`.
+    """
+    model = _onnx_of(detector, shape)
+    if calibration:
+        model = quantised(model, calibration, "onnx")
+    description = _description(detector, shape) | _strides(detector)
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in description.items()})
     with replacing(path) as draft:
-        draft.write_bytes(_onnx_of(detector, shape))
+        draft.write_bytes(model.SerializeToString())
 
 
 def export_openvino(
-    detector: Detector, folder: Path, shape: Shape, calibration: Frames | None = None
+    detector: Detector, folder: Path, shape: Shape, calibration: Sequence[np.ndarray] = ()
 ) -> None:
-    """Write OpenVINO's IR: float32, or INT8 with ranges measured on `calibration`."""
-    openvino = optional("openvino")
-    model = openvino.Core().read_model(_onnx_of(detector, shape), b"")
-    if calibration is not None:
-        nncf = optional("nncf")
-        nncf.set_log_level(logging.ERROR)
-        images = nncf.Dataset(
-            range(len(calibration)), lambda index: as_input(calibration.read([index])).numpy()
-        )
-        # Pixels and probabilities share no scale, so all that follows the towers stays in float.
-        decoding = rf"^/model\.{len(detector.network.model) - 1}/(?!cv[23]\.)"
-        with redirect_stdout(io.StringIO()):
-            model = nncf.quantize(
-                model,
-                images,
-                preset=nncf.QuantizationPreset.MIXED,
-                subset_size=len(calibration),
-                ignored_scope=nncf.Scope(patterns=[decoding]),
-            )
+    """The same as OpenVINO's IR."""
+    openvino, source = optional("openvino"), _onnx_of(detector, shape)
+    if calibration:
+        source = quantised(source, calibration, "openvino")
+    model = openvino.Core().read_model(source.SerializeToString(), b"")
     openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
-    YAML.save(folder / "metadata.yaml", _description(detector, shape))
+    YAML.save(folder / "metadata.yaml", _description(detector, shape) | _strides(detector))
 
 
 def export_engine(detector: Detector, path: Path, shape: Shape, half: bool = False) -> None:
     """Build a plain TensorRT engine for this GPU, as DeepStream takes it, with YAML beside it."""
     optional("tensorrt")
     if not torch.cuda.is_available():
-        raise CalfnetError(f"there is no CUDA device here: {INSTALL['tensorrt']}.")
+        raise CalfnetError(f"there is no CUDA device here: {ON_THE_DEVICE}.")
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "model.onnx")
         export_onnx(detector, source, shape)
         onnx2engine(str(source), path, quantize=16 if half else None, shape=(1, 3, *shape))
     YAML.save(engine_description(path), _description(detector, shape))
-
-
-def engine_description(engine: Path) -> Path:
-    return engine.with_name(f"{engine.name}.yaml")
 
 
 class _Distances(nn.Module):
@@ -104,31 +83,45 @@ class _Distances(nn.Module):
         return sums[:, :, 0] / sums[:, :, 1]
 
 
-def _onnx_of(detector: Detector, shape: Shape) -> bytes:
-    detector.require_yolo("exported")
-    network = fused(detector.network).float().requires_grad_(False)
-    head = network.model[-1]
-    head.export, head.format, head.shape = True, "onnx", None
-    if head.reg_max > 1:
-        head.dfl = _Distances(head.reg_max)
-    images = torch.zeros(1, 3, *shape)
-    network(images)  # This caches the anchors, which the trace then takes as constants.
-    traced = io.BytesIO()
+class _Traceable(nn.Module):
+    """Gives `output0`, and the `RAW_OUTPUTS` that it is decoded from."""
+
+    def __init__(self, detector: Detector, shape: Shape) -> None:
+        super().__init__()
+        detector.require_yolo("exported")
+        self.network = fused(detector.network).float().requires_grad_(False)
+        head = self.network.model[-1]
+        head.shape = None
+        if head.reg_max > 1:
+            head.dfl = _Distances(head.reg_max)
+        self.images = torch.zeros(1, 3, *shape)
+        self.eval()(self.images)  # This caches the anchors, which a trace then takes as constants.
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        output, raw = self.network(images)
+        return output, raw["boxes"], raw["scores"].sigmoid()
+
+
+def _onnx_of(detector: Detector, shape: Shape) -> onnx.ModelProto:
+    network, traced = _Traceable(detector, shape), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         # Tracing takes a fraction of the time of the newer exporter, and no further package.
         torch.onnx.export(
             network,
-            (images,),
+            (network.images,),
             traced,  # type: ignore[arg-type]
             input_names=["images"],
-            output_names=["output0"],
+            output_names=["output0", *RAW_OUTPUTS],
             opset_version=OPSET,
             dynamo=False,
         )
     model = onnx.load_from_string(traced.getvalue())
-    description = _description(detector, shape)
-    onnx.helper.set_model_props(model, {key: str(value) for key, value in description.items()})
-    return model.SerializeToString()
+    del model.graph.output[1:]  # They keep their names inside the graph.
+    return model
+
+
+def _strides(detector: Detector) -> dict[str, list[int]]:
+    return {"calfnet_strides": [int(stride) for stride in detector.network.stride]}
 
 
 def _description(detector: Detector, shape: Shape) -> dict[str, Any]:

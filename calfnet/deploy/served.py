@@ -1,6 +1,6 @@
 """A registered model's own code: image files in, named boxes out.
 
-It is copied into each model, after `calfnet.data.letterbox`, and runs where calfnet is not
+It is copied into each model, after `letterbox` and `suppression`, and runs where calfnet is not
 installed. So it may import nothing else of calfnet's, and no PyTorch.
 """
 
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from calfnet.data.letterbox import letterbox, placement
+from calfnet.evaluation.suppression import candidates_in, detections
 
 COLUMNS = {
     "image": "int64",
@@ -48,15 +49,13 @@ class ServedDetector:
         if image is None:
             raise ValueError("`image` must hold an image file, as bytes or as base64.")
         frame = letterbox(image, self._shape, max(self._shape))
-        pixels = frame.transpose(2, 0, 1)[None].astype(np.float32) / 255
-        output = self._session.run(None, {"images": pixels})[0][0].T
-        anchors, labels = np.nonzero(output[:, 4:] > confidence)
-        scores, sizes = output[anchors, 4 + labels], output[anchors, 2:4]
-        corners = output[anchors, :2] - sizes / 2
-        kept = cv2.dnn.NMSBoxesBatched(np.hstack([corners, sizes]), scores, labels, confidence, iou)
-        place = placement(image.shape[:2], self._shape, max(self._shape))
-        boxes = place.to_image(np.hstack([corners, corners + sizes]))
-        return [(self._names[labels[index]], scores[index], *boxes[index]) for index in kept]
+        (output,) = self._session.run(None, {"images": cv2.dnn.blobFromImage(frame, 1 / 255)})
+        rows = detections(candidates_in(output[0], confidence), confidence, iou)
+        boxes = placement(image.shape[:2], self._shape, max(self._shape)).to_image(rows[:, :4])
+        return [
+            (self._names[int(label)], score, *box)
+            for box, (score, label) in zip(boxes, rows[:, 4:], strict=True)
+        ]
 
 
 def _load_pyfunc(folder: str) -> ServedDetector:

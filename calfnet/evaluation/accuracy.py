@@ -80,7 +80,7 @@ def match(predictor: Predictor, samples: Sequence[Sample], classes: Sequence[str
         indices = range(len(frames))[start : start + BATCH]
         detections = detect_frames(predictor, frames.read(indices), LOWEST_CONFIDENCE)
         for index, rows in zip(indices, detections, strict=True):
-            found = rows.numpy().copy()
+            found = np.asarray(rows).copy()
             found[:, :4] = frames.placement_of(samples[index]).unscaled(found[:, :4])
             found[:, 5] = labels[found[:, 5].astype(int)]
             matches.append(match_image(samples[index], found))

@@ -13,7 +13,8 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from calfnet.data import letterbox
 from calfnet.deploy import served
-from calfnet.evaluation.predictor import NMS_IOU
+from calfnet.evaluation import suppression
+from calfnet.evaluation.suppression import NMS_IOU
 
 REQUIREMENTS = ["mlflow", "numpy", "onnxruntime", "opencv-python-headless", "pandas"]
 TYPES = {"int64": "long", "str": "string", "float64": "double"}
@@ -21,8 +22,8 @@ TYPES = {"int64": "long", "str": "string", "float64": "double"}
 
 def package_model(files: Path, out: Path, metadata: dict[str, str]) -> None:
     """Write the model at `out`. The folder `files` holds model.onnx, and is copied under data/."""
-    source = inspect.getsource(letterbox) + "\n\n" + inspect.getsource(served)
-    source = re.sub(rf"from {letterbox.__name__} import .*\n", "", source)
+    source = "\n\n".join(map(inspect.getsource, (letterbox, suppression, served)))
+    source = re.sub(r"from calfnet\S* import .*\n", "", source)
     # Models of two releases can then be loaded into one process.
     module = files.with_name(f"detector_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py")
     module.write_text(source, encoding="utf-8")

@@ -15,7 +15,7 @@ from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import detect, torch_predictor
 from calfnet.models.detector import new_detector
 
-KINDS = [("onnx", "fp32"), ("openvino", "fp32"), ("openvino", "int8")]
+KINDS = [("onnx", "fp32"), ("openvino", "fp32"), ("onnx", "int8"), ("openvino", "int8")]
 WITH_ULTRALYTICS_ALONE = """import json, sys
 sys.modules["calfnet"] = sys.modules["openvino_telemetry"] = None
 from ultralytics import YOLO
@@ -42,8 +42,9 @@ def test_exports_take_the_shape_of_the_data_and_keep_its_accuracy(exports):
 
 
 def test_int8_is_far_smaller_than_float(exports):
-    wide, narrow = ((export.path / "model.bin").stat().st_size for export in exports[1:])
+    wide, narrow = ((export.path / "model.bin").stat().st_size for export in exports[1::2])
     assert narrow < 0.4 * wide
+    assert exports[2].path.stat().st_size < 0.5 * exports[0].path.stat().st_size
 
 
 def test_ultralytics_finds_the_same_named_boxes_without_calfnet(exports, square_detector, squares):
@@ -51,7 +52,7 @@ def test_ultralytics_finds_the_same_named_boxes_without_calfnet(exports, square_
     command = [sys.executable, "-c", WITH_ULTRALYTICS_ALONE, image, *(e.path for e in exports)]
     answers = json.loads(subprocess.check_output(command).splitlines()[-1])
     (expected,) = detect(torch_predictor(square_detector), [read_image(image)])
-    assert [tuple(names) for names, _ in answers] == [squares.classes] * 3
+    assert [tuple(names) for names, _ in answers] == [squares.classes] * len(KINDS)
     for _, boxes in answers[:2]:
         np.testing.assert_allclose(boxes[:2], expected[:2], atol=1)
 
