@@ -62,9 +62,6 @@ class Scores:
 
 def match(predictor: Predictor, samples: Sequence[Sample], classes: Sequence[str]) -> list[Matches]:
     """Run a model over labelled images. `classes` names their labels; names pair the two up."""
-    # Ultralytics takes its NMS once it is loaded, which pays off for so many candidates.
-    import torchvision  # noqa: F401
-
     if not samples:
         raise CalfnetError("there are no images to score in that split.")
     unknown = [name for name in classes if name not in predictor.classes]
