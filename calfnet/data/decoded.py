@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 from filelock import FileLock
+from torch import Tensor
 
 from calfnet.data.dataset import Sample, fingerprint
 from calfnet.data.images import read_image
@@ -16,6 +17,7 @@ from calfnet.data.letterbox import Placement, Shape, input_shape, letterbox, pla
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
+from calfnet.hardware import upload
 from calfnet.progress import progress
 
 # The least recently used files are removed to keep the cache below this.
@@ -40,24 +42,37 @@ class Frames:
         """For each frame, rows of class, left, top, right and bottom."""
         self._frame_bytes = self.shape[0] * self.shape[1] * 3
         self._path = self._decoded()
-        self._resident: torch.Tensor | None = None
+        self._resident: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def read(self, indices: Sequence[int] | np.ndarray) -> torch.Tensor:
+    def read(self, indices: Sequence[int] | np.ndarray) -> Tensor:
         """The frames at `indices`: N x H x W x 3 bytes, on the CPU or where they are kept."""
         if self._resident is not None:
-            chosen = torch.as_tensor(indices).to(self._resident.device, non_blocking=True)
-            return self._resident[chosen]
-        frames = np.empty((len(indices), *self.shape, 3), np.uint8)
-        if not self._path.exists():  # Another process made room in the cache.
-            self._decoded()
-        with self._path.open("rb") as file:
-            for frame, index in zip(frames, indices, strict=True):
-                file.seek(int(index) * self._frame_bytes)
-                file.readinto(frame.data)
-        return torch.from_numpy(frames)
+            return self._resident[upload(np.array(indices, np.int64), self._resident.device)]
+        return self._from_file(indices)
+
+    def batches(self, indices: Iterable[np.ndarray], device: torch.device) -> Iterator[Tensor]:
+        """The frames of each row of `indices`, on `device`.
+
+        Frames that stream to a GPU are read and copied while it works on the batch before.
+        """
+        if device.type != "cuda" or self._resident is not None:
+            yield from (self.read(row).to(device) for row in indices)
+            return
+        copier = torch.cuda.Stream(device)
+
+        def fetch(row: np.ndarray) -> Tensor:
+            with torch.cuda.stream(copier):
+                frames = self._from_file(row, pinned=True).to(copier.device, non_blocking=True)
+            copier.synchronize()
+            return frames
+
+        for frames in one_ahead(fetch, indices):
+            # Or the next copy could reuse this memory while the GPU still reads it.
+            frames.record_stream(torch.cuda.current_stream(device))
+            yield frames
 
     def keep_on(self, device: torch.device) -> None:
         """Hold all frames on a GPU that has room for them. Elsewhere they go on streaming."""
@@ -71,6 +86,16 @@ class Frames:
 
     def placement_of(self, sample: Sample) -> Placement:
         return placement(sample.size, self.shape, self.imgsz)
+
+    def _from_file(self, indices: Sequence[int] | np.ndarray, pinned: bool = False) -> Tensor:
+        frames = torch.empty((len(indices), *self.shape, 3), dtype=torch.uint8, pin_memory=pinned)
+        if not self._path.exists():  # Another process made room in the cache.
+            self._decoded()
+        with self._path.open("rb") as file:
+            for frame, index in zip(frames.numpy(), indices, strict=True):
+                file.seek(int(index) * self._frame_bytes)
+                file.readinto(frame.data)
+        return frames
 
     def _boxes_of(self, sample: Sample) -> np.ndarray:
         boxes = np.array(sample.boxes, np.float32).reshape(-1, 5)
@@ -98,6 +123,20 @@ class Frames:
         with path.open("wb") as file, ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for start in progress(range(0, len(self), CHUNK), "decoding"):
                 file.writelines(pool.map(frame_of, self.samples[start : start + CHUNK]))
+
+
+def one_ahead(
+    fetch: Callable[[np.ndarray], Tensor], rows: Iterable[np.ndarray]
+) -> Iterator[Tensor]:
+    """Like `map`, with the next result being fetched on a thread while this one is used."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = None
+        for row in rows:
+            ready, waiting = waiting, thread.submit(fetch, row)
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()
 
 
 def _make_room(folder: Path, size: int) -> None:

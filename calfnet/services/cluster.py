@@ -31,8 +31,7 @@ _print_logs = worker.print_worker_logs
 
 def connect_ray() -> None:
     """Join RAY_ADDRESS, which a submitted job has, or the head of `calfnet up`, or start Ray."""
-    # Workers' and the autoscaler's lines come at any time, and standard output holds the result.
-    worker.print_worker_logs = lambda batch, _, *rest: _print_logs(batch, sys.stderr, *rest)
+    worker.print_worker_logs = _print_to_stderr
     if ray.is_initialized():
         return
     head = running_server("ray")
@@ -109,6 +108,13 @@ def start_local_ray(dashboard_port: int | None = None, **options: Any) -> None:
 def address_file() -> Path:
     """Where the `ray` command looks for a cluster when it is given none."""
     return Path(get_ray_address_file(None))
+
+
+def _print_to_stderr(batch: dict[str, Any], _: Any, *rest: Any) -> None:
+    """Workers' and the autoscaler's lines come at any time, and standard output holds results."""
+    # Where there is no dashboard, this actor of Ray Train's fails loudly and harmlessly.
+    if batch.get("actor_name") != "PlacementGroupCleaner":
+        _print_logs(batch, sys.stderr, *rest)
 
 
 def _stay_on_loopback() -> None:

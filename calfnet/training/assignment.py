@@ -14,6 +14,7 @@ from torch import Tensor
 from ultralytics.utils.metrics import bbox_iou
 
 from calfnet.data.letterbox import Shape
+from calfnet.hardware import upload
 
 TOP_K = 10
 SCORE_POWER, OVERLAP_POWER = 0.5, 6
@@ -40,7 +41,7 @@ def assign(
     """
     device = scores.device
     owner, anchor, rank, most = _pairs(targets, shape, strides, device)
-    truth = torch.from_numpy(targets).to(device, non_blocking=True)
+    truth = upload(targets, device)
     labels, boxes = truth[:, 1].long(), truth[:, 2:]
     overlap = bbox_iou(boxes[owner], predicted[anchor], xywh=False, CIoU=True)[:, 0].clamp_(0)
     confidence = scores[anchor, labels[owner]].float().sigmoid()
@@ -97,7 +98,7 @@ def _pairs(
         cells[:, 0],
         np.arange(len(targets))[:, None],
     )
-    windows = torch.from_numpy(np.stack(columns).reshape(7, -1)).to(device, non_blocking=True)
+    windows = upload(np.stack(columns).reshape(7, -1), device)
     window = torch.repeat_interleave(windows[0], output_size=int(counts.sum()))
     start, box_start, first, width, row_length, owner = (row[window] for row in windows[1:])
     position = torch.arange(len(window), device=device)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calfnet.data.letterbox import PADDING
+from calfnet.hardware import upload
 from calfnet.training.settings import Augmentation
 
 # A box is dropped when a crop leaves less than this share of it, or a side shorter than this.
@@ -24,19 +25,25 @@ def augment(
     side: int,
     settings: Augmentation,
     rng: np.random.Generator,
+    part: slice = slice(None),
 ) -> tuple[Tensor, np.ndarray]:
     """Turn each run of `side` x `side` frames into one training image.
 
     Returns the images (N x 3 x H x W, channels last, 0 to 1) and one row for each box: image,
     class, left, top, right and bottom.
+
+    With `part`, only those images of the batch are made, just as they would be in the whole.
+    `frames` then holds only theirs, and `boxes` the whole batch's.
     """
-    tiles, height, width, _ = frames.shape
-    count = tiles // side**2
+    _, height, width, _ = frames.shape
+    batch = len(boxes) // side**2
+    first, end, _ = part.indices(batch)
+    count, boxes = end - first, boxes[first * side**2 : end * side**2]
     size = np.array([width, height])
-    linear, shift = _geometry(count, size, side, settings, rng)
+    linear, shift = (each[part] for each in _geometry(batch, size, side, settings, rng))
 
     def on_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.float32)).to(frames.device, non_blocking=True)
+        return upload(array.astype(np.float32), frames.device)
 
     # Both ends of the map are measured from the centre; the sampler's run from -1 to 1.
     back = np.linalg.inv(linear)
@@ -45,20 +52,20 @@ def augment(
     # `affine_grid` would multiply thin matrices, which is several times slower than this sum.
     across = on_device(theta[..., 0, None, None] * columns + theta[..., 2, None, None])
     down = on_device(theta[..., 1, None, None] * rows[:, None])
-    colours = on_device(_colours(count, settings, rng) / 255)
+    colours = on_device(_colours(batch, settings, rng)[part] / 255)
 
     images = colours.new_empty(count, height, width, 3).permute(0, 3, 1, 2)
     tiled = frames.view(count, side, side, height, width * 3).transpose(2, 3)
     # A CPU takes an image for each thread at a time, which keeps the canvas in its cache.
     step = count if frames.is_cuda else torch.get_num_threads()
-    for part in (slice(start, start + step) for start in range(0, count, step)):
-        grid = (across[part] + down[part]).permute(0, 2, 3, 1).contiguous()
-        canvas = tiled[part].to(torch.float32, memory_format=torch.contiguous_format)
+    for chunk in (slice(start, start + step) for start in range(0, count, step)):
+        grid = (across[chunk] + down[chunk]).permute(0, 2, 3, 1).contiguous()
+        canvas = tiled[chunk].to(torch.float32, memory_format=torch.contiguous_format)
         canvas = canvas.view(-1, side * height, side * width, 3).permute(0, 3, 1, 2)
         # The sampler pads with zeros, so grey is taken off before it and put back after.
         warped = functional.grid_sample(canvas.sub_(PADDING), grid, align_corners=False)
-        pixels = colours[part] @ warped.add_(PADDING).flatten(2)
-        images[part] = pixels.clamp_(0, 1).view_as(warped)
+        pixels = colours[chunk] @ warped.add_(PADDING).flatten(2)
+        images[chunk] = pixels.clamp_(0, 1).view_as(warped)
     return images, _move_boxes(boxes, size, side, linear, shift)
 
 

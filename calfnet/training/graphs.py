@@ -1,7 +1,8 @@
 """CUDA graphs, used only after they have given the plain step's result on the same device."""
 
-from collections.abc import Callable
-from typing import cast
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from calfnet.progress import say
 
 Forward = Callable[[Tensor], tuple[Tensor, ...]]
+Autocast = Callable[[], torch.autocast]
 
 # The largest relative error between two runs of one step that rounding can explain.
 TOLERANCE = 0.05
@@ -16,16 +18,39 @@ TOLERANCE = 0.05
 
 def cuda_graphed(module: nn.Module, images: Tensor) -> Forward:
     """Replay the forward and backward passes as two launches rather than thousands."""
-    # Graphing replaces a module's `forward`, and the plain one must stay to be compared with.
-    graphed = torch.cuda.make_graphed_callables(nn.Sequential(module), (images.clone(),))
-    return cast(Forward, graphed)
+    # A capture that fails leaves its own stream current, until this context puts ours back.
+    with _no_collection(), torch.cuda.stream(torch.cuda.current_stream()):
+        graphed = torch.cuda.make_graphed_callables(
+            # Graphing replaces a module's `forward`, and the plain one stays to be compared with.
+            nn.Sequential(module),
+            (images.clone(),),
+            # Other threads go on calling CUDA, such as NCCL's watchdog.
+            capture_error_mode="thread_local",
+        )
+    # The graph's gradients are accumulated on the stream of its capture, which is as intended.
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+    return graphed.forward
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """An earlier CUDA graph that is collected during a capture breaks that capture. So does what
+    is left of an earlier backward graph, which ties the parameters to the default stream."""
+    gc.collect()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def checked(
     module: nn.Module,
     accelerate: Callable[[nn.Module, Tensor], Forward],
     images: Tensor,
-    autocast: Callable[[], torch.autocast],
+    autocast: Autocast,
 ) -> Forward:
     """`accelerate`'s version of `module` if its outputs and gradients agree, else `module`."""
     before = {key: value.clone() for key, value in module.state_dict().items()}
@@ -42,7 +67,7 @@ def checked(
     try:
         # Captured on other images than it is checked on, so a replay of stale inputs shows.
         with autocast():
-            fast = accelerate(module, torch.rand_like(images))
+            fast = accelerate(module, 1 - images)
         pairs = zip(result(module), result(fast), strict=True)
         if all((plain - other).norm() <= TOLERANCE * plain.norm() for plain, other in pairs):
             return fast

@@ -13,6 +13,7 @@ from ultralytics.utils.tal import bbox2dist, dist2bbox, make_anchors
 from calfnet.data.letterbox import Shape
 from calfnet.models.outputs import distances
 from calfnet.training.assignment import assign
+from calfnet.training.process_group import average, world_size
 
 BOX_GAIN, CLASS_GAIN, DFL_GAIN = 7.5, 0.5, 1.5
 
@@ -42,7 +43,8 @@ class DetectionLoss:
         background = functional.softplus(logits).sum()
         if not len(targets):
             nothing = sides[:0].float().sum()
-            return torch.stack([nothing, CLASS_GAIN * background, nothing])
+            losses = [nothing, CLASS_GAIN * background, nothing]
+            return torch.stack(losses) / _normaliser(logits.new_zeros(()))
         with torch.no_grad():
             predicted = dist2bbox(distances(sides), self.points, xywh=False) * self.steps
         anchor, label, box, weight = assign(logits, predicted, targets, self.shape, self.strides)
@@ -63,4 +65,13 @@ class DetectionLoss:
             CLASS_GAIN * (background - (weight * aimed).sum()),
             DFL_GAIN * (weight * misses.flatten()).sum(),
         ]
-        return torch.stack(losses) / weight.sum().clamp(min=1)
+        return torch.stack(losses) / _normaliser(weight.sum())
+
+
+def _normaliser(weight: Tensor) -> Tensor:
+    """An equal share of the whole batch's weight, so that the workers' mean loss is the batch's.
+
+    Divided by its own weight, a worker with few objects would count as much as one with many.
+    """
+    average([weight])
+    return weight.clamp(min=1 / world_size())

@@ -1,25 +1,30 @@
 """One epoch of training, and the state that lasts from one to the next."""
 
+import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from calfnet.data.decoded import Frames
 from calfnet.hardware import fastest_dtype
 from calfnet.models.detector import Detector
 from calfnet.models.outputs import RawOutputs
+from calfnet.models.torchvision_models import TorchvisionNetwork
 from calfnet.training.augment import augment
-from calfnet.training.graphs import Forward, checked, cuda_graphed
+from calfnet.training.graphs import Autocast, Forward, checked, cuda_graphed
 from calfnet.training.loss import DetectionLoss
 from calfnet.training.optimiser import Average, optimisers_for, schedule
+from calfnet.training.process_group import average, own_images, world_size
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, pulls, scale_step
-from calfnet.training.team import ALONE, Team
 from calfnet.training.upsampling import defer_upsampling
 
 # Ultralytics' limit on the gradient's norm is 10 for the sum over 64 images.
@@ -31,7 +36,10 @@ GRAPH_STEPS = 200
 
 
 class Trainer:
-    """A copy of a detector on a device, with its optimisers and weight average."""
+    """A copy of a detector on a device, with its optimisers and weight average.
+
+    Inside PyTorch's default process group, each worker trains on its part of every batch.
+    """
 
     def __init__(
         self,
@@ -40,13 +48,14 @@ class Trainer:
         settings: Training,
         device: torch.device,
         sparsity: Sparsity | None = None,
-        team: Team = ALONE,
     ) -> None:
         if not detector.is_yolo and settings.optimizer == "muon":
             # Muon's long steps rely on a BatchNorm after each convolution.
             settings = replace(settings, optimizer="sgd", learning_rate=settings.learning_rate / 5)
         self.detector, self.frames, self.settings, self.device = detector, frames, settings, device
-        self.team = team
+        self.own = own_images(settings.batch)
+        if device.type == "cuda":
+            gc.collect()  # PyTorch keeps an earlier run's CUDA graphs, and their memory, in cycles.
         auto = settings.precision == "auto"
         self.dtype = fastest_dtype(device) if auto else getattr(torch, settings.precision)
         self.network = detector.copy().network.to(device, memory_format=torch.channels_last).train()
@@ -74,21 +83,32 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.average = Average(self.network)
         frames.keep_on(device)
-        self.losses = self._yolo_losses() if detector.is_yolo else self._torchvision_losses
+        if detector.is_yolo:
+            defer_upsampling(self.network)
+            if device.type == "cpu" and self.dtype != torch.float16:
+                from calfnet.training.fused_norm import fuse_norms  # A GPU needs no Numba.
+
+                fuse_norms(self.network)
+        self.losses = self._objective()
+        if world_size() > 1:
+            # BatchNorm's statistics are averaged after each epoch, not copied from rank 0.
+            self.losses = DistributedDataParallel(self.losses, forward_sync_buffers=False)
 
     def run_epoch(self, epoch: int) -> list[float]:
         """Train on every image once, and give the mean box, class and distribution losses."""
         total = torch.zeros(3, device=self.device)
         for index, (images, targets) in enumerate(self._batches(epoch), 1):
-            losses = self.losses(images, targets)
-            self.scaler.scale(losses.sum() * self.settings.batch).backward()
+            is_step = index % self.settings.accumulate == 0 or index == self.batches
+            with nullcontext() if is_step else getattr(self.losses, "no_sync", nullcontext)():
+                losses = self.losses(images, targets)
+                self.scaler.scale(losses.sum() * self.settings.batch).backward()
             total += losses.detach()
-            if index % self.settings.accumulate == 0 or index == self.batches:
+            if is_step:
                 self._step(epoch * self.steps + (index - 1) // self.settings.accumulate)
-        if self.team.size > 1:
-            # BatchNorm's statistics come from each process's own images.
-            state = [*self.network.state_dict().values(), *self.average.state.values(), total]
-            self.team.average([value for value in state if value.is_floating_point()])
+        if world_size() > 1:
+            # BatchNorm's statistics come from each worker's own images.
+            state = [*self.network.state_dict().items(), *self.average.state.items()]
+            average([total, *(value for key, value in state if ".running_" in key)])
         return (total / self.batches).tolist()
 
     def averaged(self) -> Detector:
@@ -114,39 +134,24 @@ class Trainer:
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
-    def _yolo_losses(self) -> Callable[[Tensor, np.ndarray], Tensor]:
-        settings, strides = self.settings, self.detector.network.stride.int().tolist()
-        batch = settings.batch // self.team.size
+    def _objective(self) -> nn.Module:
+        """The module that turns a batch into its losses. It must not refer back to this object,
+        or a finished run would hold its memory until Python next collects cycles."""
+        settings, autocast = self.settings, partial(_autocast, self.device, self.dtype)
+        if not self.detector.is_yolo:
+            return _TorchvisionLosses(self.network, autocast)
+        strides, batch = self.detector.network.stride.int().tolist(), self.own.stop - self.own.start
         loss = DetectionLoss(
             strides, self.frames.shape, batch, self.device, settings.label_smoothing
         )
-        defer_upsampling(self.network)
-        if self.device.type == "cpu" and self.dtype != torch.float16:
-            from calfnet.training.fused_norm import fuse_norms  # A GPU needs no Numba.
-
-            fuse_norms(self.network)
         outputs = RawOutputs(self.network)
         forward: Forward = outputs
         if self.device.type == "cuda" and self.batches * settings.epochs >= GRAPH_STEPS:
-            forward = checked(outputs, cuda_graphed, next(self._batches(0))[0], self._autocast)
-
-        def losses(images: Tensor, targets: np.ndarray) -> Tensor:
-            with self._autocast():
-                sides, logits = forward(images)
-            return loss(sides, logits, targets)
-
-        return losses
-
-    def _torchvision_losses(self, images: Tensor, targets: np.ndarray) -> Tensor:
-        with self._autocast():
-            return self.network.losses(images, targets)
+            forward = checked(outputs, cuda_graphed, next(self._batches(0))[0], autocast)
+        return _YoloLosses(self.network, forward, loss, autocast)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimiser in self.optimisers for group in optimiser.param_groups]
-
-    def _autocast(self) -> torch.autocast:
-        enabled = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype, enabled, cache_enabled=False)
 
     def _batches(self, epoch: int) -> Iterator[tuple[Tensor, np.ndarray]]:
         """An epoch's batches follow from the seed and the epoch, so resuming needs no RNG state."""
@@ -159,10 +164,11 @@ class Trainer:
             np.resize(rng.permutation(count), (self.batches, settings.batch))
             for _ in range(side**2)
         ]
-        for indices in map(self.team.part, np.stack(tiles, 2).reshape(self.batches, -1)):
-            frames = self.frames.read(indices).to(self.device, non_blocking=True)
-            boxes = [self.frames.boxes[index] for index in indices]
-            yield augment(frames, boxes, side, settings.augmentation, self.team.draws(rng))
+        indices = np.stack(tiles, 2)
+        own = self.frames.batches(indices[:, self.own].reshape(self.batches, -1), self.device)
+        for batch, frames in zip(indices, own, strict=True):
+            boxes = [self.frames.boxes[index] for index in batch.flat]
+            yield augment(frames, boxes, side, settings.augmentation, rng, self.own)
 
     def _step(self, step: int) -> None:
         for group in self._groups():
@@ -170,7 +176,6 @@ class Trainer:
         for optimiser in self.optimisers:
             self.scaler.unscale_(optimiser)
         gradients = [weight.grad for group in self._groups() for weight in group["params"]]
-        self.team.average(gradients)
         share = (self.clip / torch.nn.utils.get_total_norm(gradients, foreach=True)).clamp(max=1)
         if self.scaler.is_enabled():
             # An overflow in float16 gives a step with no gradient. The scaler would wait for the
@@ -186,3 +191,30 @@ class Trainer:
         if self.penalise:
             self.penalise(self.pulls[step])
         self.average.update(step)
+
+
+def _autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)
+
+
+class _YoloLosses(nn.Module):
+    def __init__(
+        self, network: nn.Module, outputs: Forward, loss: DetectionLoss, autocast: Autocast
+    ) -> None:
+        super().__init__()
+        self.network, self.outputs, self.loss, self.autocast = network, outputs, loss, autocast
+
+    def forward(self, images: Tensor, targets: np.ndarray) -> Tensor:
+        with self.autocast():
+            sides, logits = self.outputs(images)
+        return self.loss(sides, logits, targets)
+
+
+class _TorchvisionLosses(nn.Module):
+    def __init__(self, network: TorchvisionNetwork, autocast: Autocast) -> None:
+        super().__init__()
+        self.network, self.autocast = network, autocast
+
+    def forward(self, images: Tensor, targets: np.ndarray) -> Tensor:
+        with self.autocast():
+            return self.network.losses(images, targets)
