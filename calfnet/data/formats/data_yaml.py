@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import yaml
-
 from calfnet.data.dataset import Split
 from calfnet.data.formats import lists
 from calfnet.data.formats.export import Export
@@ -20,6 +18,7 @@ from calfnet.data.formats.folder import (
 )
 from calfnet.data.problems import Problem
 from calfnet.errors import CalfnetError
+from calfnet.yaml_files import read_yaml
 
 
 def settings_files(folder: Folder) -> list[Path]:
@@ -50,12 +49,7 @@ def class_names(folder: Folder, file: Path, settings: dict[str, Any]) -> list[st
 
 
 def load(folder: Folder, file: Path) -> dict[str, Any]:
-    try:
-        # Every value stays text: a class may be called `no` or `007`.
-        settings = yaml.load(folder.read_text(file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise CalfnetError(f"{folder.name(file)} is not valid YAML: {reason}") from error
+    settings = read_yaml(folder.read_text(file), folder.name(file))
     return settings if isinstance(settings, dict) else {}
 
 
