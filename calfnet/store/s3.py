@@ -1,5 +1,6 @@
 """The object store on any S3 endpoint."""
 
+import base64
 import hashlib
 import math
 import time
@@ -8,6 +9,7 @@ from operator import methodcaller
 from typing import Any, BinaryIO, TypeVar
 
 import boto3
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import (
     BotoCoreError,
@@ -133,8 +135,11 @@ class S3Store(Store):
 
     def _connect(self, config: Config) -> Any:
         if self._local:
-            return local_client(self._local, config)
-        return boto3.Session().client("s3", config=config)
+            client = local_client(self._local, config)
+        else:
+            client = boto3.Session().client("s3", config=config)
+        client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
+        return client
 
     def _ask(self, request: Callable[[Any], Answer]) -> Answer:
         """Make a request of a store that has answered. Its errors become a `CalfnetError`."""
@@ -170,6 +175,12 @@ class S3Store(Store):
                     say(f"The store {self.uri} is not answering, so this waits for it: {error}")
                     failing_since = time.monotonic()
                 time.sleep(RETRY_SECONDS)
+
+
+def _add_content_md5(request: AWSRequest, **_: Any) -> None:
+    """boto3 sends a CRC32 in its place, and older MinIO refuses to delete without it."""
+    digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def _patience(error: Exception) -> float:
