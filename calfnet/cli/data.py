@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from calfnet.cli.data_frames import frames
+from calfnet.cli.destination import check_output
 from calfnet.cli.output import emit, json_option, table
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
@@ -97,14 +98,12 @@ def check(sources: Sequence[str], sheet: Path | None, as_json: bool, **choices: 
         raise CalfnetError(f"--sheet {sheet} must end in .jpg or .png.")
     if sheet and any(Path(source).resolve() in sheet.resolve().parents for source in sources):
         raise CalfnetError(f"--sheet {sheet} would become an image of the dataset. Put it outside.")
+    if sheet:
+        check_output(sheet, *sources, option="--sheet")
     checked = _check(sources, choices, {})
     dataset = checked.dataset
     drawn = None
     if dataset.samples:
-        if sheet and sheet.resolve() in {
-            s.path.resolve() for s in dataset.samples + dataset.left_out
-        }:
-            raise CalfnetError(f"--sheet {sheet} is an image of the dataset. Name another file.")
         drawn = sheet or home() / "cache" / "sheets" / f"{dataset.version}.jpg"
         write_contact_sheet(dataset, drawn, {problem.image or "" for problem in checked.problems})
     result = _counts(checked) | {"sheet": drawn}
@@ -131,15 +130,22 @@ def import_(sources: Sequence[str], name: str, as_json: bool, **choices: Any) ->
     Example: calfnet data import june/ july.zip --name barn --rename "lying down=lying"
     """
     from calfnet.data.splits import split_record
+    from calfnet.progress import say
     from calfnet.store import datasets
     from calfnet.store.objects import open_store
 
     datasets.check_name(name)
     store = open_store()
-    before = datasets.read_name(store, name)
-    record = split_record(datasets.read_version(store, before["version"])) if before else {}
-    checked = _check(sources, choices, record)
-    version = datasets.import_dataset(store, checked.trusted(), name)
+    while True:
+        before = datasets.read_name(store, name)
+        record = split_record(datasets.read_version(store, before["version"])) if before else {}
+        checked = _check(sources, choices, record)
+        version = datasets.import_dataset(store, checked.trusted())
+        try:
+            datasets.move_name(store, name, checked.dataset, before)
+            break
+        except datasets.NameMovedError as error:
+            say(f"{error} Starting again from its version.")
     result = {"name": name} | _counts(checked)
     state = "is unchanged at" if before and before["version"] == version else "is now"
     emit(result, f"{_tables(result)}\n\n{name} {state} version {version}, in {store.uri}.", as_json)
@@ -181,9 +187,9 @@ def _check(
 ) -> "Checked":
     from calfnet.data.checking import Choices, check_dataset
     from calfnet.data.loading import remembered_split
-    from calfnet.store.datasets import find_source, stage_named
+    from calfnet.store.datasets import find_source
 
-    found = [find_source(source) or stage_named(source) for source in sources]
+    found = [find_source(source) for source in sources]
     for source in found:
         if isinstance(source, Path):
             record = remembered_split(source) | record

@@ -175,6 +175,7 @@ def _usable(
                 recording=entry.recording or "",
                 lighting=entry.lighting or image.lighting,
                 occlusion=entry.occlusion or estimate_occlusion(boxes),
+                supplied_split=entry.supplied_split,
             )
             yield sample, image.thumbnail, entry.split
 

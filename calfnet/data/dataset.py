@@ -44,6 +44,9 @@ class Sample:
     """day, overexposed or night."""
     occlusion: str
     """light, medium or heavy."""
+    supplied_split: Split | None = None
+    """Where its source put it, whatever calfnet made of that: train if it was listed for train at
+    all. A model that was trained elsewhere has probably seen those. No part of the version."""
 
     @property
     def size(self) -> tuple[int, int]:

@@ -12,6 +12,9 @@ from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
 
+DEMO_DATA = "synthetic:pen"
+"""What --data calls the stills of the synthetic pen."""
+
 
 def load_dataset(source: Path) -> Dataset:
     """A folder, zip or data.yaml as a dataset that can be trusted. Says what it mended."""

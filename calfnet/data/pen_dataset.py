@@ -51,6 +51,7 @@ def pen_dataset(
                     height=camera.size[1],
                     boxes=boxes,
                     split=split,
+                    supplied_split=split,
                     recording=recording,
                     lighting=lighting,
                     occlusion=("light", "medium", "heavy")[(hidden > 0.2) + (hidden > 0.45)],

@@ -41,7 +41,9 @@ def apply_table(table: Path, folder: Folder, entries: Sequence[Entry]) -> list[P
                     f"{table.name} line {line}: the {column} of {image} is {value!r}, "
                     f"but an earlier row says {earlier!r}."
                 )
-            setattr(by_image[path], column, value)
+            setattr(entry := by_image[path], column, value)
+            if column == "split" and entry.supplied_split != "train":
+                entry.supplied_split = entry.split
     if not matched:
         raise CalfnetError(f"{table.name}: no row names an image of this dataset.")
     return problems

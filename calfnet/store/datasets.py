@@ -11,7 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from calfnet.data.dataset import Box, Dataset, Sample, count_boxes
+from calfnet.data.dataset import SPLITS, Box, Dataset, Sample, Split, count_boxes
+from calfnet.data.formats.folder import split_above
 from calfnet.data.threads import in_threads
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
@@ -21,27 +22,32 @@ from calfnet.store.objects import Store, open_store
 
 FORMAT = 1
 IMAGES, VERSIONS, NAMES = "datasets/images/", "datasets/versions/", "datasets/names/"
-COLUMNS = [field.name for field in fields(Sample) if field.name != "path"]
+SUPPLIED = "datasets/supplied/"
+COLUMNS = [field.name for field in fields(Sample) if field.name not in ("path", "supplied_split")]
+
+
+class NameMovedError(CalfnetError):
+    """Another import gave a name a new version first."""
 
 
 def resolve_dataset(data: str | Path) -> Dataset:
     """The dataset that DATA means on a command line, with its images on this machine."""
     from calfnet.data.loading import load_dataset, require_held_out
 
-    if source := find_source(data := str(data)):
+    if isinstance(source := find_source(str(data)), Path):
         return load_dataset(source)
-    dataset = stage_named(data)
-    require_held_out(dataset)
-    return dataset
+    require_held_out(source)
+    return source
 
 
-def stage_named(name: str) -> Dataset:
-    store = open_store()
-    return stage_dataset(store, find_version(store, name))
+def find_source(data: str) -> Path | Dataset:
+    """The files that DATA means, fetched if they are in S3, or a dataset that is ready made."""
+    from calfnet.data.loading import DEMO_DATA
 
+    if data == DEMO_DATA:
+        from calfnet.data.pen_dataset import pen_dataset
 
-def find_source(data: str) -> Path | None:
-    """The files that DATA means, fetched if they are in S3. None for an imported dataset."""
+        return pen_dataset(home() / "cache" / "synthetic-pen")
     if data.startswith("s3://"):
         return mirror(data)
     path = Path(data).expanduser()
@@ -49,7 +55,8 @@ def find_source(data: str) -> Path | None:
         return path
     if not _is_name(data):
         raise CalfnetError(f"{data!r} does not exist. Name a folder, a zip or a data.yaml.")
-    return None
+    store = open_store()
+    return stage_dataset(store, find_version(store, data))
 
 
 def check_name(name: str) -> None:
@@ -90,6 +97,7 @@ def import_dataset(store: Store, dataset: Dataset, name: str | None = None) -> s
     """Upload what the store lacks, and give the version. The manifest goes last, as the seal."""
     if name is not None:
         check_name(name)
+    _keep_supplied_splits(store, dataset)
     key = f"{VERSIONS}{dataset.version}.json"
     if not store.exists(key):
 
@@ -100,13 +108,13 @@ def import_dataset(store: Store, dataset: Dataset, name: str | None = None) -> s
         _each_image(upload, dataset.samples, "Uploading images")
         store.write(key, _manifest(dataset))
     if name is not None:
-        _name_version(store, name, dataset)
+        move_name(store, name, dataset, read_name(store, name))
     return dataset.version
 
 
 def read_version(store: Store, version: str) -> Dataset:
     """A version's labels and splits. Its images are in place only after `stage_dataset`."""
-    return _parse(_read_json(store, f"{VERSIONS}{version}.json"), version)
+    return _parse(store, _read_json(store, f"{VERSIONS}{version}.json"), version)
 
 
 def stage_dataset(store: Store, version: str) -> Dataset:
@@ -117,7 +125,7 @@ def stage_dataset(store: Store, version: str) -> Dataset:
     with FileLock(staged.with_suffix(".lock")):
         is_staged = staged.exists()
         dataset = (
-            _parse(json.loads(staged.read_bytes()), version)
+            _parse(store, json.loads(staged.read_bytes()), version)
             if is_staged
             else read_version(store, version)
         )
@@ -139,8 +147,8 @@ def stage_dataset(store: Store, version: str) -> Dataset:
     return dataset
 
 
-def _name_version(store: Store, name: str, dataset: Dataset) -> None:
-    before = read_name(store, name)
+def move_name(store: Store, name: str, dataset: Dataset, before: dict[str, Any] | None) -> None:
+    """Point a name at an imported dataset, if `read_name` still gives `before`."""
     if before and before["version"] == dataset.version:
         return
     summary = {
@@ -152,7 +160,27 @@ def _name_version(store: Store, name: str, dataset: Dataset) -> None:
         "synthetic": dataset.synthetic,
         "earlier": [*before["earlier"], before["version"]] if before else [],
     }
-    store.write(f"{NAMES}{name}.json", json.dumps(summary).encode())
+    with store.locked(f"{NAMES}{name}"):
+        if read_name(store, name) != before:
+            raise NameMovedError(f"Another import has changed {name} meanwhile.")
+        store.write(f"{NAMES}{name}.json", json.dumps(summary).encode())
+
+
+def _keep_supplied_splits(store: Store, dataset: Dataset) -> None:
+    """They lie apart from the manifest, since they are no part of the version and may come later.
+
+    Of copies of one image, the one in the earliest split counts.
+    """
+    samples = dataset.samples + dataset.left_out
+    splits = {s.digest[:16]: n for n in reversed(SPLITS) for s in samples if s.supplied_split == n}
+    if splits and splits != _supplied_splits(store, dataset.version):
+        content = json.dumps({"format": FORMAT, "splits": splits})
+        store.write(f"{SUPPLIED}{dataset.version}.json", content.encode())
+
+
+def _supplied_splits(store: Store, version: str) -> dict[str, Split]:
+    key = f"{SUPPLIED}{version}.json"
+    return _read_json(store, key)["splits"] if store.exists(key) else {}
 
 
 def _image_key(sample: Sample) -> str:
@@ -184,14 +212,16 @@ def _manifest(dataset: Dataset) -> bytes:
     return json.dumps(manifest, default=lambda number: number.item()).encode()
 
 
-def _parse(manifest: dict[str, Any], version: str) -> Dataset:
-    images = home() / "cache" / "images"
+def _parse(store: Store, manifest: dict[str, Any], version: str) -> Dataset:
+    images, supplied = home() / "cache" / "images", _supplied_splits(store, version)
 
     def sample(row: dict[str, Any]) -> Sample:
         # Other tools, Ultralytics among them, know an image by its extension.
         path = images / row["digest"][:2] / (row["digest"] + Path(row["name"]).suffix.lower())
         boxes = tuple(Box(*box) for box in row.pop("boxes"))
-        return Sample(**row, path=path, boxes=boxes)
+        # Without a record of the supplied split, the image's folder may still be named after it.
+        split = supplied.get(row["digest"][:16]) if supplied else split_above(row["name"])
+        return Sample(**row, path=path, boxes=boxes, supplied_split=split)
 
     dataset = Dataset(
         classes=tuple(manifest["classes"]),

@@ -1,7 +1,9 @@
 """The object store: the same few operations on a folder or an S3 bucket."""
 
 import os
+import random
 import shutil
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +20,7 @@ from calfnet.store.servers import recorded_server
 
 LOCAL_BUCKET = "calfnet-up"
 """The bucket of `calfnet up --s3`."""
+STALE_LOCK_SECONDS = 60
 
 
 class MissingObjectError(CalfnetError):
@@ -53,6 +56,27 @@ class Store(ABC):
         self.read(key)
         self.delete([key])
 
+    @contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        """Exclude other holders of `name`, on any machine, for a few requests.
+
+        Each writes a claim and goes ahead if it then sees no other. Conditional writes would do,
+        but some S3 servers ignore them. A claim that a crash left behind expires.
+        """
+        folder = f"locks/{name}/"
+        own = f"{folder}{uuid.uuid4().hex}"
+        while True:
+            self.write(own, b"claim")
+            try:
+                claims = self.written_at(folder)
+                oldest = claims.pop(own) - STALE_LOCK_SECONDS
+                if all(written < oldest for written in claims.values()):
+                    yield
+                    return
+            finally:
+                self.delete([own])
+            time.sleep(random.uniform(0.02, 0.5))
+
     def put(self, key: str, path: Path) -> None:
         self._upload(key, lambda: Path(path).open("rb"))  # noqa: SIM115
 
@@ -77,7 +101,7 @@ class Store(ABC):
         # SeaweedFS drops keys between pages unless it is asked for a whole folder.
         folder = prefix.rpartition("/")[0]
         found = self._keys_under(f"{self._checked(folder)}/" if folder else "")
-        return {key: time for key, time in found.items() if key.startswith(prefix)}
+        return {key: when for key, when in found.items() if key.startswith(prefix)}
 
     @abstractmethod
     def exists(self, key: str) -> bool: ...

@@ -1,13 +1,16 @@
 import json
 from collections import Counter
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
 from calfnet.cli import main
 from calfnet.cli.data import FORMATS
+from calfnet.data import pen_dataset
 from calfnet.data.formats import READERS
 from calfnet.data.images import read_image
+from calfnet.store import datasets
 from calfnet.store.datasets import resolve_dataset
 from tests.data import exports
 from tests.data.exports import footage, save, stills
@@ -67,6 +70,28 @@ def test_a_new_version_keeps_each_recordings_split(tmp_path, first):
         "barn",
     )
     assert before < splits() and len(splits()) == 75
+
+
+def test_an_import_that_another_overtakes_adds_to_the_others_version(tmp_path, monkeypatch):
+    may, june, july = (exports.voc(tmp_path / str(seed), stills(seed)) for seed in range(3))
+    calfnet_data("import", may, "--name", "barn")
+    move_name = datasets.move_name
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(datasets, "move_name", move_name)
+        calfnet_data("import", "barn", june, "--name", "barn")
+        move_name(*arguments)
+
+    monkeypatch.setattr(datasets, "move_name", overtaken)
+    calfnet_data("import", "barn", july, "--name", "barn")
+    assert len(resolve_dataset("barn").samples) == 30
+
+
+def test_the_demos_data_has_a_name_like_any_other(monkeypatch):
+    monkeypatch.setattr(pen_dataset, "pen_dataset", partial(pen_dataset.pen_dataset, frames=1))
+    assert resolve_dataset("synthetic:pen").synthetic
+    result = json.loads(calfnet_data("check", "synthetic:pen", "--json").stdout)
+    assert (result["synthetic"], result["images"]) == (True, 54)
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,29 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from calfnet.data.loading import load_dataset
 from calfnet.errors import CalfnetError
-from calfnet.store.datasets import import_dataset, list_datasets, resolve_dataset, stage_dataset
+from calfnet.store.datasets import (
+    NameMovedError,
+    import_dataset,
+    list_datasets,
+    move_name,
+    resolve_dataset,
+    stage_dataset,
+)
 from calfnet.store.objects import open_store
-from tests.data.exports import content, stills, truth, ultralytics
+from tests.data import exports
+from tests.data.exports import check, content, stills, truth, ultralytics
 
 
 @pytest.fixture
@@ -46,7 +58,8 @@ def test_only_what_is_missing_is_uploaded(store, dataset, tmp_path, monkeypatch)
     second = import_dataset(
         store, load_dataset(ultralytics(tmp_path / "barn", stills(1)[:1] + stills())), "barn"
     )
-    assert [key.split("/")[1] for key in written] == ["images", "versions", "names"]
+    kinds = [key.split("/")[1] for key in written if key.startswith("datasets/")]
+    assert kinds == ["supplied", "images", "versions", "names"]
     assert [(d["version"], d["earlier"]) for d in list_datasets(store)] == [(second, [first])]
 
 
@@ -55,9 +68,52 @@ def test_trials_on_one_node_download_each_image_once(store, dataset, monkeypatch
     read = calls_of(monkeypatch, store, "read")
     with ThreadPoolExecutor(4) as pool:
         staged, *_ = pool.map(stage_dataset, [store] * 4, [version] * 4)
-    assert len(read) == len(dataset.samples) + 1
+    assert len([key for key in read if "/supplied/" not in key]) == len(dataset.samples) + 1
     staged.samples[0].path.unlink()
     assert stage_dataset(store, version).samples[0].path.exists()
+
+
+def test_the_supplied_split_outlives_a_new_split_and_the_store(tmp_path):
+    items, store = stills(count=20), open_store()
+    barn = exports.voc(tmp_path, items)
+    (barn / "ImageSets/Main/val.txt").write_text("photo0x18\nphoto0x0\n")  # One is in train too.
+    resplit = check(barn, resplit=True).dataset
+    assert content(resplit) != truth(items)
+    # The same version may be in the store already, from a source that supplied no split.
+    bare = replace(resplit, samples=tuple(replace(s, supplied_split=None) for s in resplit.samples))
+    assert not stage_dataset(store, import_dataset(store, bare)).samples[0].supplied_split
+    assert import_dataset(store, resplit, "barn") == bare.version
+    staged = resolve_dataset("barn")
+    for dataset in (resplit, staged, check(staged).dataset):
+        supplied = {Path(sample.name).name: sample.supplied_split for sample in dataset.samples}
+        assert supplied == {item.name: item.split for item in items}
+
+
+def test_a_version_stored_without_its_supplied_split_takes_it_from_folder_names(tmp_path):
+    items, store = stills(count=20), open_store()
+    version = import_dataset(store, check(ultralytics(tmp_path, items), resplit=True).dataset)
+    store.delete(store.keys("datasets/supplied/"))
+    samples = stage_dataset(store, version).samples
+    assert [sample.supplied_split for sample in samples] == [item.split for item in items]
+
+
+def test_of_imports_that_start_from_one_version_only_one_moves_the_name(store, dataset):
+    def moved(count):
+        with suppress(NameMovedError):
+            move_name(store, "barn", replace(dataset, samples=dataset.samples[:count]), None)
+            return count
+
+    with ThreadPoolExecutor(4) as pool:
+        (winner,) = filter(None, pool.map(moved, range(1, 5)))
+    assert [each["images"] for each in list_datasets(store)] == [winner]
+    assert store.keys("locks/") == []
+
+
+def test_a_lock_that_a_crash_left_behind_expires(dataset):
+    store = open_store()
+    store.write(key := "locks/datasets/names/barn/crashed", b"claim")
+    os.utime(Path(store.uri, key), (0, time.time() - 100))
+    assert import_dataset(store, dataset, "barn") == resolve_dataset("barn").version
 
 
 def test_a_damaged_image_is_never_staged(store, dataset):

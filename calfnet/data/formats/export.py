@@ -69,6 +69,7 @@ class Entry:
     """Whether coordinates are shares of the image's size, rather than pixels."""
     stated_size: tuple[int, int] | None = None
     split: Split | None = None
+    supplied_split: Split | None = None
     recording: str | None = None
     lighting: str | None = None
     occlusion: str | None = None
@@ -85,6 +86,8 @@ class Export:
     unlabelled: list[Entry] = field(default_factory=list)
     """Images that no label file mentions: perhaps an empty pen, perhaps forgotten."""
     problems: list[Problem] = field(default_factory=list)
+    listed_for_train: set[Path] = field(default_factory=set)
+    """Some of these are listed for a later split too, and are kept for that."""
 
     def entry(self, image: Path, label_file: Path, split: Split | None = None) -> Entry:
         """Add an image, in `split` or else the split that its folder is named after."""
@@ -128,6 +131,8 @@ class Export:
         """Keep one entry for an image that several label files describe in the same way."""
         kept: dict[Path, Entry] = {}
         for entry in self.entries:
+            if entry.split == "train":
+                self.listed_for_train.add(entry.image)
             if (first := kept.setdefault(entry.image, entry)) is entry:
                 continue
             if sorted(s[:5] for s in first.shapes) != sorted(s[:5] for s in entry.shapes):
@@ -141,6 +146,8 @@ class Export:
             )
             first.faulty |= entry.faulty
         self.entries = list(kept.values())
+        for entry in self.entries + self.unlabelled:
+            entry.supplied_split = "train" if entry.image in self.listed_for_train else entry.split
 
     def error(self, entry: Entry, kind: str, message: str, line: int | None = None) -> None:
         entry.faulty = True

@@ -42,6 +42,11 @@ def split_named(word: str) -> Split | None:
     return SPLIT_WORDS.get(word.rstrip("0123456789"))
 
 
+def split_above(name: str) -> Split | None:
+    """The split that a folder in a name such as `images/val/1.jpg` is named after."""
+    return next(filter(None, map(split_named, reversed(name.split("/")[:-1]))), None)
+
+
 def split_in_name(file: Path) -> Split | None:
     """The split of a label file such as `instances_train.json`."""
     return next(filter(None, map(split_named, reversed(re.split(r"[\W_]", file.stem)))), None)
@@ -95,7 +100,7 @@ class Folder:
 
     def split_of(self, file: Path) -> Split | None:
         """The split that a folder above `file` is named after."""
-        return next(filter(None, map(split_named, reversed(self._parts(file)[:-1]))), None)
+        return split_above(self.name(file))
 
     def _parts(self, file: Path) -> list[str]:
         text = str(file)

@@ -15,6 +15,7 @@ def as_export(dataset: Dataset) -> Export:
             label_file=sample.name,
             shapes=[Shape(dataset.classes[box.label], *box[1:]) for box in sample.boxes],
             split=sample.split,
+            supplied_split=sample.supplied_split,
             recording=sample.recording,
             lighting=sample.lighting,
             occlusion=sample.occlusion,

@@ -57,6 +57,7 @@ def one_split_each(export: Export, members: Mapping[Split, Sequence[Path]]) -> d
 
     When that would empty train, as `train: images` with `val: images` does, there is no split.
     """
+    export.listed_for_train.update(members["train"])
     splits = {image: split for split in SPLITS for image in members[split]}
     for split in SPLITS:
         for image in (image for image in members[split] if splits[image] != split):
