@@ -64,10 +64,10 @@ def _stamps(out: Path) -> Iterator[tuple[Path, str, list[int]]]:
 def _recognised(file: Path, command: str, inputs: Sequence[Path]) -> bool:
     if command in ("check", "explain"):
         return _is_own_picture(file, command, inputs)
-    # TensorRT's and OpenVINO's files are described in a YAML file beside them.
+    # TensorRT's, OpenVINO's and NCNN's files are described in a YAML file beside them.
     if file.suffix == ".engine":
         file = file.with_name(f"{file.name}.yaml")
-    elif file.name in ("model.xml", "model.bin"):
+    elif file.name in ("model.xml", "model.bin", "model.ncnn.param", "model.ncnn.bin"):
         file = file.with_name("metadata.yaml")
     if command not in MARKS or not file.is_file():
         return False

@@ -49,6 +49,8 @@ class Choices:
     """Leave out the images that have errors, rather than stop."""
     resplit: bool = False
     """Disregard both the supplied split and any earlier one."""
+    whole: bool = False
+    """Make no split: every image is for testing."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,11 @@ def check_dataset(
         if choices.resplit:
             supplied, record = (None,) * len(samples), {}
         splitter = Splitter(samples, thumbnails)
-        dataset = splitter.split(classes, supplied, record)
-        problems += [*splitter.problems, *_shortages(dataset)]
+        if choices.whole:
+            dataset = splitter.whole(classes)
+        else:
+            dataset = splitter.split(classes, supplied, record)
+            problems += [*splitter.problems, *_shortages(dataset)]
     synthetic = any(isinstance(source, Dataset) and source.synthetic for source in sources)
     boxes = count_boxes(classes, dataset.samples + dataset.left_out)
     for entry in (entry for export in exports for entry in export.entries if entry.faulty):

@@ -16,8 +16,10 @@ DEMO_DATA = "synthetic:pen"
 """What --data calls the stills of the synthetic pen."""
 
 
-def load_dataset(source: Path) -> Dataset:
+def load_dataset(source: Path, whole: bool = False) -> Dataset:
     """A folder, zip or data.yaml as a dataset that can be trusted. Says what it mended."""
+    if whole:
+        return check_dataset([source], Choices(whole=True), {}).trusted()
     record = remembered_split(source)
     dataset = check_dataset([source], Choices(), record).trusted()
     require_held_out(dataset)

@@ -63,6 +63,13 @@ class Splitter:
             splits, left_out = self._completed(splits, record)
         else:
             left_out = self._leaking(splits, set())
+        return self._dataset(classes, splits, left_out)
+
+    def whole(self, classes: tuple[str, ...]) -> Dataset:
+        """Every image, with its recording, in the test split."""
+        return self._dataset(classes, np.full(len(self._samples), TEST), set())
+
+    def _dataset(self, classes: tuple[str, ...], splits: np.ndarray, left_out: set[int]) -> Dataset:
         kept: dict[bool, list[Sample]] = {True: [], False: []}
         for index, sample in enumerate(self._samples):
             name = self._recordings[self._recording_of[index]].name

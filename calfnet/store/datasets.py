@@ -30,13 +30,17 @@ class NameMovedError(CalfnetError):
     """Another import gave a name a new version first."""
 
 
-def resolve_dataset(data: str | Path) -> Dataset:
-    """The dataset that DATA means on a command line, with its images on this machine."""
+def resolve_dataset(data: str | Path, whole: bool = False) -> Dataset:
+    """The dataset that DATA means on a command line, with its images on this machine.
+
+    If `whole`, it is for scoring every image: no split is made, and none need be held out.
+    """
     from calfnet.data.loading import load_dataset, require_held_out
 
     if isinstance(source := find_source(str(data)), Path):
-        return load_dataset(source)
-    require_held_out(source)
+        return load_dataset(source, whole)
+    if not whole:
+        require_held_out(source)
     return source
 
 

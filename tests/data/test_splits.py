@@ -177,3 +177,5 @@ def test_a_video_in_which_nothing_moves_cannot_be_split(tmp_path):
             shutil.copy(file, file.with_stem(f"pen_{number:04}"))
     with pytest.raises(CalfnetError, match="too much alike"):
         load_dataset(tmp_path)
+    whole = load_dataset(tmp_path, whole=True).split("test")
+    assert [(s.recording, s.supplied_split) for s in whole] == [("pen_#", "train")] * 30

@@ -1,3 +1,5 @@
+import base64
+import hashlib
 import os
 import pickle
 import socket
@@ -6,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pytest
+from botocore.httpsession import URLLib3Session
 
 from calfnet.errors import CalfnetError
 from calfnet.store.objects import MissingObjectError, open_store
@@ -97,6 +100,15 @@ def test_a_damaged_object_is_caught_by_its_checksum(s3_uri, s3_bucket):
     client.put_object(**where, Body=b"wrong", Metadata=client.head_object(**where)["Metadata"])
     with pytest.raises(CalfnetError, match="damaged"):
         store.read("key")
+
+
+def test_a_deletion_carries_the_md5_that_older_minio_demands(s3_uri, monkeypatch):
+    sent, send = [], URLLib3Session.send
+    monkeypatch.setattr(URLLib3Session, "send", lambda s, r: sent.append(r) or send(s, r))
+    open_store(s3_uri).check()
+    deletion = sent[-1]
+    assert base64.b64decode(deletion.headers["Content-MD5"]) == hashlib.md5(deletion.body).digest()
+    assert b"content-md5" in deletion.headers["Authorization"]
 
 
 def test_wrong_settings_each_get_a_message(s3_uri, monkeypatch):

@@ -16,6 +16,8 @@ from calfnet.errors import CalfnetError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 MAX_LABEL_BYTES = 500_000_000
+IGNORE_FILE = ".calfnetignore"
+"""A folder that holds this file is no part of the dataset around it."""
 # Folders that say what kind of file they hold, and nothing about which image it is.
 ROLE_FOLDERS = {"images", "image", "img", "imgs", "jpegimages", "labels", "label", "annotations"}
 SPLIT_WORDS: dict[str, Split] = {
@@ -57,7 +59,7 @@ def list_files(folder: Path) -> list[Path]:
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_unreadable):
         here = Path(parent)
-        if (real := here.resolve()) in seen:
+        if (real := here.resolve()) in seen or (IGNORE_FILE in names and here != folder):
             folders.clear()
             continue
         seen.add(real)
