@@ -76,7 +76,7 @@ def _pairs(
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     """Each (box, anchor inside it), its rank among that box's pairs, and the most a box has."""
     stride = np.array(strides)[:, None]
-    cells = np.array(shape[::-1]) // stride
+    cells = -(-np.array(shape[::-1]) // stride)
     level_start = np.cumsum([0, *cells.prod(1)])
     # A small box is widened, so that it holds an anchor.
     centre = (targets[:, None, 2:4] + targets[:, None, 4:]) / 2

@@ -1,4 +1,4 @@
-"""BatchNorm and SiLU as one operation, for training on the CPU.
+"""BatchNorm and its activation as one operation, for training on the CPU.
 
 PyTorch's kernels pass over each layer's values seven times, and take a pruned layer's channels
 beyond a multiple of 32 one by one.
@@ -14,13 +14,19 @@ from ultralytics.nn.modules import Conv, DWConv
 
 from calfnet.training import norm_kernels
 
+ACTIVATIONS: dict[type, int] = {
+    nn.Identity: norm_kernels.IDENTITY,
+    nn.ReLU: norm_kernels.RELU,
+    nn.SiLU: norm_kernels.SILU,
+}
+
 
 class FusedConv(Conv):
-    """Stands in for Ultralytics' convolution, BatchNorm and SiLU during training."""
+    """Stands in for Ultralytics' convolution, BatchNorm and activation during training."""
 
     def forward(self, images: Tensor) -> Tensor:
-        norm = self.bn
-        return _NormSiLU.apply(self.conv(images), norm.weight, norm.bias, norm)
+        norm, activation = self.bn, ACTIVATIONS[type(self.act)]
+        return _ActivatedNorm.apply(self.conv(images), norm.weight, norm.bias, norm, activation)
 
 
 def fuse_norms(network: nn.Module) -> None:
@@ -33,7 +39,11 @@ def fuse_norms(network: nn.Module) -> None:
     torch.set_num_threads(threads)
     unit: Any
     for unit in network.modules():
-        if type(unit) in (Conv, DWConv) and isinstance(unit.act, nn.SiLU):
+        if (
+            type(unit) in (Conv, DWConv)
+            and type(unit.act) in ACTIVATIONS
+            and isinstance(unit.bn, nn.BatchNorm2d)
+        ):
             unit.__class__ = FusedConv
 
 
@@ -43,14 +53,19 @@ def _flat(maps: Tensor) -> np.ndarray:
     return bits.permute(0, 2, 3, 1).contiguous().numpy().ravel()
 
 
-class _NormSiLU(torch.autograd.Function):
+class _ActivatedNorm(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, maps: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
+    def forward(
+        context: Any, maps: Tensor, weight: Tensor, bias: Tensor, norm: Any, activation: int
+    ) -> Tensor:
         out = torch.empty_like(maps, memory_format=torch.channels_last)
         running = norm.running_mean.numpy(), norm.running_var.numpy()
         arrays = _flat(maps), _flat(out), weight.numpy(), bias.numpy()
         threads = torch.get_num_threads()
-        context.terms = norm_kernels.forward(*arrays, running, norm.momentum, norm.eps, threads)
+        context.terms = norm_kernels.forward(
+            *arrays, running, norm.momentum, norm.eps, activation, threads
+        )
+        context.activation = activation
         context.save_for_backward(maps)
         return out
 
@@ -59,6 +74,8 @@ class _NormSiLU(torch.autograd.Function):
         (maps,) = context.saved_tensors
         out = torch.empty_like(maps, memory_format=torch.channels_last)
         arrays = _flat(maps), _flat(gradients[0]), _flat(out)
-        sums = norm_kernels.backward(*arrays, context.terms, maps.shape[1], torch.get_num_threads())
+        sums = norm_kernels.backward(
+            *arrays, context.terms, maps.shape[1], context.activation, torch.get_num_threads()
+        )
         bias, weight = map(torch.from_numpy, sums.astype(np.float32))
-        return out, weight, bias, None
+        return out, weight, bias, None, None

@@ -30,7 +30,7 @@ class DetectionLoss:
         smoothing: float = 0,
     ) -> None:
         self.strides, self.shape, self.smoothing = strides, shape, smoothing
-        grids = [torch.empty(1, 1, shape[0] // stride, shape[1] // stride) for stride in strides]
+        grids = [torch.empty(1, 1, *(-(-side // stride) for side in shape)) for stride in strides]
         self.points, self.steps = (
             column.repeat(batch, 1).to(device) for column in make_anchors(grids, strides)
         )

@@ -1,4 +1,4 @@
-"""Training BatchNorm and SiLU as two passes over a layer's values each way, compiled by Numba.
+"""Training BatchNorm and its activation as two passes over the values each way, in Numba.
 
 Values come flat, channels last: float32, or bfloat16 as its bits. They are read in lines of
 several whole pixels, against coefficients repeated to that length, so that any number of channels
@@ -14,7 +14,8 @@ from numpy import float32, ndarray
 # A line is about this many values, so that its coefficients stay in the first-level cache.
 LINE = 512
 LANES = 32
-ONE = float32(1)
+ZERO, ONE = float32(0), float32(1)
+IDENTITY, RELU, SILU = range(3)
 # Taylor's series of exp, from its highest power.
 SERIES = tuple(float32(1 / math.factorial(power)) for power in range(5, -1, -1))
 
@@ -32,6 +33,7 @@ def forward(
     running: tuple[ndarray, ndarray],
     momentum: float,
     eps: float,
+    activation: int,
     threads: int,
 ) -> ndarray:
     """Fill `out` and move the running statistics.
@@ -58,19 +60,25 @@ def forward(
         terms[0, channel], terms[1, channel] = mean, weight[channel] * inverse
         terms[2, channel], terms[3, channel] = bias[channel], inverse
     _repeat(terms, channels)
-    _activate(values, out, terms, threads)
+    _activate(values, out, terms, activation, threads)
     return terms
 
 
 @compiled
 def backward(
-    values: ndarray, incoming: ndarray, out: ndarray, terms: ndarray, channels: int, threads: int
+    values: ndarray,
+    incoming: ndarray,
+    out: ndarray,
+    terms: ndarray,
+    channels: int,
+    activation: int,
+    threads: int,
 ) -> ndarray:
     """Fill `out` with the values' gradient. Gives those of the bias and the weight."""
     count = len(values) // channels
     inverse = terms[3]
     lanes = np.zeros((threads, 2, len(inverse)), float32)
-    _through_silu(values, incoming, out, terms, lanes)
+    _through_activation(values, incoming, out, terms, activation, lanes)
     sums = _pooled(lanes, channels)
     shares = np.empty((2, len(inverse)), float32)
     for channel in range(channels):
@@ -95,19 +103,24 @@ def _moments(values: ndarray, origin: ndarray, lanes: ndarray) -> None:
 
 
 @threaded
-def _activate(values: ndarray, out: ndarray, terms: ndarray, threads: int) -> None:
+def _activate(values: ndarray, out: ndarray, terms: ndarray, activation: int, threads: int) -> None:
     mean, gain, bias = terms[0], terms[1], terms[2]
     for thread in numba.prange(threads):
         for start in _starts(len(values), len(mean), thread, threads):
             line, into = values[start : start + len(mean)], out[start:]
             for at in range(len(line)):
                 normalised = (_load(line, at) - mean[at]) * gain[at] + bias[at]
-                _store(into, at, normalised * _sigmoid(normalised))
+                _store(into, at, _activated(normalised, activation))
 
 
 @threaded
-def _through_silu(
-    values: ndarray, incoming: ndarray, out: ndarray, terms: ndarray, lanes: ndarray
+def _through_activation(
+    values: ndarray,
+    incoming: ndarray,
+    out: ndarray,
+    terms: ndarray,
+    activation: int,
+    lanes: ndarray,
 ) -> None:
     mean, gain, bias = terms[0], terms[1], terms[2]
     for thread in numba.prange(len(lanes)):
@@ -117,8 +130,7 @@ def _through_silu(
             for at in range(len(line)):
                 centred = _load(line, at) - mean[at]
                 normalised = centred * gain[at] + bias[at]
-                gate = _sigmoid(normalised)
-                gradient = _load(given, at) * gate * (ONE + normalised * (ONE - gate))
+                gradient = _load(given, at) * _slope(normalised, activation)
                 plain[at] += gradient
                 products[at] += gradient * centred
                 _store(into, at, gradient)
@@ -165,6 +177,21 @@ def _pooled(lanes: ndarray, channels: int) -> ndarray:
                 for channel in range(channels):
                     pooled[row, channel] += rest[channel]
     return pooled
+
+
+@compiled
+def _activated(value: float32, activation: int) -> float32:
+    if activation == SILU:
+        return value * _sigmoid(value)
+    return ZERO if activation == RELU and value < 0 else value
+
+
+@compiled
+def _slope(value: float32, activation: int) -> float32:
+    if activation == SILU:
+        gate = _sigmoid(value)
+        return gate * (ONE + value * (ONE - gate))
+    return ZERO if activation == RELU and value <= 0 else ONE
 
 
 @compiled

@@ -4,15 +4,16 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 from ultralytics.nn.modules import Conv
 
 from calfnet.training.fused_norm import FusedConv, fuse_norms
 
 
-def pair(width):
-    """PyTorch's BatchNorm and SiLU in float64, and ours."""
+def pair(width, activation=nn.SiLU):
+    """PyTorch's BatchNorm and activation in float64, and ours."""
     torch.manual_seed(width)
-    plain = Conv(width, width)
+    plain = Conv(width, width, act=activation())
     plain.bn.weight.data.normal_()
     plain.bn.bias.data.normal_()
     fused = copy.deepcopy(plain)
@@ -45,6 +46,20 @@ def test_values_gradients_and_statistics_are_pytorch_s(dtype, tolerance, width, 
     assert_agree(units, maps.to(dtype), tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Identity])
+def test_relu_and_no_activation_are_pytorch_s_too(dtype, tolerance, activation):
+    units = pair(13, activation)
+    for unit in units:  # A channel that the sparsity penalty has emptied sits on ReLU's corner.
+        unit.bn.weight.data[0] = unit.bn.bias.data[0] = 0
+    assert_agree(units, torch.randn(3, 13, 17, 9).to(dtype), tolerance)
+
+
+def test_other_activations_are_left_to_pytorch():
+    fuse_norms(unit := Conv(8, 8, act=nn.LeakyReLU()))
+    assert type(unit) is Conv
+
+
 def test_maps_with_their_channels_first_give_the_same():
     assert_agree(pair(13), torch.randn(2, 13, 9, 11), 2e-5)
 
@@ -64,10 +79,11 @@ def test_a_constant_channel_and_saturated_ones_are_right():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_divergence_is_not_hidden(dtype, value):
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.ReLU])
+def test_divergence_is_not_hidden(dtype, value, activation):
     maps = torch.randn(2, 8, 8, 8, dtype=dtype)
     maps[1, 3, 2, 2] = value
-    is_lost = pair(8)[1](maps).isnan().any((0, 2, 3))
+    is_lost = pair(8, activation)[1](maps).isnan().any((0, 2, 3))
     assert is_lost.tolist() == [channel == 3 for channel in range(8)]
 
 
