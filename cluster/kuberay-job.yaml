@@ -14,7 +14,7 @@ spec:
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2, idleTimeoutSeconds: 600}
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"} # It runs drivers, and no trials.
+      rayStartParams: {num-cpus: "0", num-gpus: "0"} # It runs drivers, and no trials.
       template:
         spec:
           containers:

@@ -1,6 +1,7 @@
 # One image for Ray's head, its workers and the MLflow server. From the repository's root:
 #   docker build -f infra/Dockerfile -t calfnet .
-# PyTorch's wheels bring CUDA with them. The host needs NVIDIA's driver and container toolkit.
+# PyTorch's wheels bring CUDA with them. The host needs NVIDIA's container toolkit, and its
+# driver 580 or later.
 FROM python:3.11-slim
 
 # Ray's launcher needs rsync and ssh, KubeRay's probes wget, and Numba's fast threads libgomp1.
@@ -28,3 +29,5 @@ ENV RAY_USAGE_STATS_ENABLED=0
 ENV RAY_USAGE_STATS_REPORT_URL=""
 ENV RAY_AUTH_MODE=token
 ENV MLFLOW_DISABLE_TELEMETRY=true
+# NVIDIA_VISIBLE_DEVICES stays unset: on Kubernetes, "all" would show a pod other pods' GPUs.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -5,7 +5,7 @@ name: calfnet
 
 x-image: &image
   image: calfnet
-  build: {context: .., dockerfile: infra/Dockerfile}
+  pull_policy: never # The service `bucket` builds it. Builds of one tag at once can fail.
   init: true
   restart: unless-stopped
 
@@ -73,6 +73,8 @@ services:
 
   bucket:
     <<: *image
+    build: {context: .., dockerfile: infra/Dockerfile}
+    pull_policy: build
     restart: "no"
     command: [python, infra/create_bucket.py, calfnet]
     environment: *s3

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import site
 import socket
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from ray._common.utils import get_ray_address_file
 from ray._private import parameter, ray_constants, worker
 from ray._private.node import Node
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated.autoscaler_pb2 import AutoscalingState, GetClusterStatusReply
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from calfnet.errors import CalfnetError
@@ -24,6 +26,9 @@ from calfnet.progress import say
 from calfnet.store.objects import Store
 from calfnet.store.servers import running_server
 from calfnet.store.tracking import Tracker
+
+# A new machine boots, and pulls an image of several gigabytes.
+WAIT_VARIABLE, WAIT_MINUTES = "CALFNET_WORKER_WAIT_MINUTES", 30
 
 _start_dashboard = Node.start_api_server
 _print_logs = worker.print_worker_logs
@@ -72,17 +77,55 @@ def ask_autoscaler(resource: str) -> bool:
     """Wait for a worker with a CPU or a GPU. False if the cluster has no way to start one."""
     if not is_autoscaler_v2():
         return False
-    say(f"Asking the autoscaler for a worker with a {resource}.")
+    setting = os.environ.get(WAIT_VARIABLE) or WAIT_MINUTES
+    try:
+        minutes = float(setting)
+    except ValueError:
+        raise CalfnetError(f"{WAIT_VARIABLE} is {setting!r}, but must be a number.") from None
+    say(f"Asking the autoscaler for a worker with a {resource}, for up to {minutes:g} minutes.")
     # Unlike `request_resources`, a waiting task is a demand that ends with its driver.
     amounts = {"num_cpus": 0, f"num_{resource.lower()}s": 1}
     demand = ray.remote(**amounts)(lambda: None).remote()
+    deadline, told = time.monotonic() + 60 * minutes, set()
     while not ray.wait([demand], timeout=1)[0]:
         status = internal_kv_get_gcs_client().get_cluster_status()
         state = GetClusterStatusReply.FromString(status).autoscaling_state
-        if {resource: 1} in [r.resources_bundle for r in state.infeasible_resource_requests]:
+        # What a machine of your own offers is unknown until it has joined.
+        is_starting = state.pending_instances or state.pending_instance_requests
+        infeasible = [each.resources_bundle for each in state.infeasible_resource_requests]
+        if {resource: 1} in infeasible and not is_starting:
             ray.cancel(demand)
             return False
+        news = _autoscaler_news(state)
+        if time.monotonic() > deadline:
+            ray.cancel(demand)
+            raise CalfnetError(
+                f"no worker with a {resource} joined in {minutes:g} minutes: {news}. The head's"
+                f" `ray status -v` and monitor.log tell more. {WAIT_VARIABLE} sets the wait."
+            )
+        if news not in told:
+            told.add(news)
+            say(f"Waiting for a worker: {news}.")
     return True
+
+
+def _autoscaler_news(state: AutoscalingState) -> str:
+    if state.pending_instances:
+        machine = state.pending_instances[0]
+        return f"a node of type {machine.ray_node_type_name} is being set up ({machine.details})"
+    if state.failed_instance_requests:
+        failure = max(state.failed_instance_requests, key=lambda each: each.failed_ts)
+        # The state leaves out the cloud's answer, which only the head's log holds.
+        log = Path(worker.global_worker.node.get_logs_dir_path(), "monitor.log")
+        text = log.read_text(errors="replace") if log.exists() else ""
+        *_, cause = (
+            failure.reason,
+            *re.findall(r"Failed to launch \d+ nodes of type \S+: (.+)", text),
+        )
+        return f"a node of type {failure.ray_node_type_name} could not be started ({cause})"
+    if state.pending_instance_requests:
+        return "the autoscaler has asked for a machine"
+    return "the autoscaler has not asked for a machine"
 
 
 def start_local_ray(dashboard_port: int | None = None, **options: Any) -> None:

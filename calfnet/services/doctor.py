@@ -10,6 +10,7 @@ import ray
 
 from calfnet.errors import CalfnetError
 from calfnet.services.cluster import ask_autoscaler, check_shared, connect_ray
+from calfnet.services.gpus import SEE_ALL_GPUS, node_gpus
 from calfnet.services.nodes import node_name, on_node
 from calfnet.store.objects import MissingObjectError, open_store
 from calfnet.store.tracking import connect_tracking
@@ -87,10 +88,7 @@ def _examine_nodes() -> list[Finding]:
             where = node_name(node["NodeManagerAddress"], node["NodeID"])
             visits[where] = (
                 on_node(node["NodeID"], _examine_node)
-                .options(
-                    max_retries=0,
-                    runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
-                )
+                .options(max_retries=0, runtime_env=SEE_ALL_GPUS)
                 .remote(where, node["Resources"].get("GPU", 0), *expected)
             )
         for where, answer in visits.items():
@@ -141,12 +139,6 @@ def _same_store(uri: str, key: str) -> str:
 def _gpus(offered: float) -> str:
     import torch
 
-    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if usable < offered:
-        raise CalfnetError(
-            f"Ray offers {offered:g} GPUs here, and PyTorch can use {usable}. Check the NVIDIA "
-            "driver, that PyTorch is a CUDA build, and that the container is given the GPUs."
-        )
-    if usable and not offered:
-        return f"{usable} present, which Ray does not offer to trials"
-    return ", ".join(map(torch.cuda.get_device_name, range(usable))) or "none: trials use the CPU"
+    if not offered and torch.cuda.is_available():
+        return f"{torch.cuda.device_count()} present, which Ray does not offer to trials"
+    return ", ".join(node_gpus(offered)) or "none: trials use the CPU"

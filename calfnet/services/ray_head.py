@@ -13,8 +13,8 @@ from calfnet.environment import home
 from calfnet.services.cluster import address_file, start_local_ray
 from calfnet.services.processes import LOOPBACK, Launch, free_ports
 from calfnet.store.servers import Server, recorded_server
+from calfnet.threads import JOB_VARIABLE
 
-JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # Ray gives it to a submitted job's driver.
 JOB_SECONDS = 20
 
 

@@ -6,18 +6,33 @@ from typing import Any
 import ray
 
 from calfnet.errors import CalfnetError
-from calfnet.services.cluster import connect_ray
+from calfnet.services.cluster import ask_autoscaler, connect_ray
+from calfnet.services.gpus import use_given_device
 
 GPU_SHARE = 0.25  # Decoding is the slow part, so several videos share a GPU.
+# Ray leaves every GPU visible to a task that asked for none.
+NO_GPU = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
 
 
-def map_on_ray(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    """Like `map`, with every item at work at once as far as the cluster has room."""
+def map_on_ray(
+    work: Callable[[Any], Any], items: Sequence[Any], gpu: bool = False
+) -> Iterator[Any]:
+    """Like `map`, with every item at work at once as far as the cluster has room.
+
+    Set `gpu` only for work that can use one: Ray starts a new process for each such task.
+    """
     if not items:
         return
     connect_ray()
-    gpus = GPU_SHARE if ray.cluster_resources().get("GPU") else 0
-    task = ray.remote(num_cpus=1, num_gpus=gpus)(work)
+
+    def on_gpu(item: Any) -> Any:
+        use_given_device()
+        return work(item)
+
+    if gpu and (ray.cluster_resources().get("GPU") or ask_autoscaler("GPU")):
+        task = ray.remote(num_cpus=1, num_gpus=GPU_SHARE)(on_gpu)
+    else:
+        task = ray.remote(num_cpus=1, runtime_env=NO_GPU)(lambda item: work(item))
     waiting = [task.remote(item) for item in items][::-1]
     try:
         while waiting:

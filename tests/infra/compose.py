@@ -50,7 +50,7 @@ class Stack:
         text = re.sub(r"\$\{(\w+):[-?]([^}]*)\}", lambda m: self.secrets.get(m[1], m[2]), text)
         self.services = yaml.safe_load(text)["services"]
         names = " ".join([*self.services, os.uname().nodename])
-        # PyTorch looks up the name of a team's first member, by its address as IPv6 writes it.
+        # PyTorch looks up the name of rank 0, by its address as IPv6 writes it.
         hosts = f"127.0.0.1 localhost\n{OUTSIDE} {names}\n::ffff:{OUTSIDE} member\n"
         (folder / "hosts").write_text(hosts)
 
@@ -64,6 +64,7 @@ class Stack:
             "PATH": PATH,
             "PYTHONUNBUFFERED": "1",
             "OMP_NUM_THREADS": "1",
+            "CALFNET_LOGICAL_GPUS": "1",
             "RAY_worker_niceness": "0",
             **HASTE,
             **(variables or {}),

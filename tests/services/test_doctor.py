@@ -41,4 +41,4 @@ def test_a_gpu_that_pytorch_cannot_use_is_found_from_a_worker(mlflow_database):
     start = "from calfnet.services.cluster import start_local_ray; start_local_ray(num_gpus=64)"
     found = doctor_after(start)
     assert list(found) == ["GPUs"]
-    assert "Ray offers 64 GPUs here" in found["GPUs"]
+    assert "Ray offers 64 GPUs that PyTorch cannot use" in found["GPUs"]

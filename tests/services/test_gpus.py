@@ -1,5 +1,6 @@
 """A Ray cluster that offers two GPUs, whether or not this machine has any."""
 
+import os
 import sys
 import time
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from calfnet.errors import CalfnetError
 from calfnet.services import gpus
 from calfnet.services.cluster import start_local_ray
 from calfnet.services.data_parallel import run_data_parallel
+from calfnet.services.tasks import map_on_ray
 from tests.waiting import until
 
 
@@ -78,6 +80,15 @@ def test_gpus_that_pytorch_cannot_use_are_refused_unless_they_are_called_logical
         gpus.usable_gpus()
     monkeypatch.setenv("CALFNET_LOGICAL_GPUS", "1")
     assert gpus.usable_gpus()
+
+
+def test_tasks_that_need_no_gpu_get_none_and_share_their_processes(cluster):
+    def work(_):
+        return os.getpid(), (*ray.get_gpu_ids(), os.environ["CUDA_VISIBLE_DEVICES"])
+
+    processes, seen = zip(*map_on_ray(work, range(6)), strict=True)
+    assert set(seen) == {("",)}
+    assert len(set(processes)) <= 2
 
 
 @pytest.fixture
