@@ -1,6 +1,7 @@
 """The `calfnet` command. Commands import their work when they run, so `--help` is instant."""
 
 import importlib
+import importlib.util
 from typing import Any
 
 import click
@@ -19,6 +20,7 @@ COMMANDS = {
     "export": "export",
     "info": "models",
     "monitor": "monitor",
+    "predict": "predict",
     "promote": "registry",
     "prune": "training",
     "report": "evaluation",
@@ -47,6 +49,13 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except CalfnetError as error:
             raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:
+            if importlib.util.find_spec("torch") or not error.name:
+                raise
+            raise click.ClickException(
+                f"this needs {error.name}, which the monitor's small install lacks. It runs"
+                " monitor, predict, score and bench on a file from `calfnet export`."
+            ) from error
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
