@@ -53,9 +53,9 @@ def quantised(
     for node in list(result.graph.node):
         source, output = node.input[0] if node.input else "", node.output[0]
         node.input[:] = [ROUNDED_IMAGES if name == "images" else name for name in node.input]
-        if node.op_type == "Conv":
+        if _is_convolution(node):
             writer.weights_of(node, grids[source][0], np.asarray(measured[source].means))
-        if node.op_type == "Resize" and runtime == "onnx" and {source, output} <= grids.keys():
+        if runtime == "onnx" and _is_nearest(node) and {source, output} <= grids.keys():
             writer.upsample(node, measured[source].shape, measured[output].shape, grids[output])
             continue
         writer.nodes.append(node)
@@ -71,12 +71,12 @@ def quantised(
 
 def _byte_tensors(graph: onnx.GraphProto, runtime: str) -> list[str]:
     """The tensors to hold in bytes: those around convolutions, and what joins them."""
-    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    convolutions = [node for node in graph.node if _is_convolution(node)]
     network = nodes_behind(graph, (node.output[0] for node in convolutions))
     tensors = dict.fromkeys(node.input[0] for node in convolutions)
     rectified = {node.input[0]: node.output[0] for node in network if node.op_type == "Relu"}
     for node in network:
-        if node.op_type == "Conv":
+        if _is_convolution(node):
             # Rounding to a range that starts at zero does ReLU's work.
             tensors[rectified.get(node.output[0], node.output[0])] = None
         elif node.op_type in MOVING | ARITHMETIC and set(_maps_read(node)) <= tensors.keys():
@@ -87,6 +87,15 @@ def _byte_tensors(graph: onnx.GraphProto, runtime: str) -> list[str]:
     readers = [node for node in network if node.op_type in {"Conv", "Add", *MOVING}]
     read = {name for node in readers for name in node.input}
     return [name for name in tensors if name in read]
+
+
+def _is_convolution(node: NodeProto) -> bool:
+    """Over a map. ECA's, over a row of channels, stays in float."""
+    return node.op_type == "Conv" and len(helper.get_node_attr_value(node, "kernel_shape")) == 2
+
+
+def _is_nearest(node: NodeProto) -> bool:
+    return node.op_type == "Resize" and helper.get_node_attr_value(node, "mode") == b"nearest"
 
 
 def _maps_read(node: NodeProto) -> Sequence[str]:
