@@ -30,6 +30,7 @@ def eval(model: str, data: str, split: Any, out: Path | None, as_json: bool) -> 
 
     Example: calfnet eval small.safetensors --data barn --split test --out small.html
     """
+    from calfnet.deploy.comparison import unseen_by_files
     from calfnet.deploy.runtimes import open_predictor
     from calfnet.evaluation.accuracy import match
     from calfnet.evaluation.summary import HEADER, Summary
@@ -38,7 +39,8 @@ def eval(model: str, data: str, split: Any, out: Path | None, as_json: bool) -> 
 
     if out:
         check_output(out, model, data)
-    predictor, dataset = open_predictor(resolve_model(model)), resolve_dataset(data)
+    predictor = open_predictor(path := resolve_model(model))
+    dataset = unseen_by_files(resolve_dataset(data), [path], split)
     summary = Summary(match(predictor, dataset.split(split), dataset.classes), dataset.classes)
     lines = [
         table([split + ", synthetic" * dataset.synthetic, *HEADER[1:]], summary.rows()),
@@ -142,7 +144,9 @@ def compare(
     """
     from dataclasses import replace
 
-    from calfnet.deploy.comparison import as_markdown, write_comparison
+    from calfnet.deploy.comparison import as_markdown, unseen_by_files, write_comparison
+    from calfnet.models.architectures import is_architecture
+    from calfnet.store.registry import resolve_model
     from calfnet.sweep.comparison import run_comparison
     from calfnet.sweep.loading import load_recipe
     from calfnet.sweep.workshop import dataset_of
@@ -156,6 +160,11 @@ def compare(
         check_output(out)
     dataset = dataset_of(settings)
     split = split or ("test" if dataset.split("test") else "val")
+    named = [*plan.models, *[settings.model] * bool(plan.methods)]
+    files = [model for model in named if not is_architecture(model)]
+    if settings.weights and settings.model in named:
+        files.append(settings.weights)
+    dataset = unseen_by_files(dataset, [resolve_model(file) for file in files], split)
     rows = run_comparison(replace(settings, compare=plan), dataset, split)
     text = as_markdown(rows, split, dataset.synthetic)
     if out:

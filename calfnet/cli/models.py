@@ -25,6 +25,7 @@ def info(model: str, classes: int | None, as_json: bool) -> None:
         raise click.UsageError("--classes goes with an architecture's name; a model has its own.")
     else:
         facts = facts_in(resolve_model(model))
+    facts.pop("trained_on", None)  # Its hashes are for calfnet alone.
     text = "{architecture}: {params:,} parameters, {gflops:.1f} GFLOPs".format_map(facts)
     if not is_architecture(model):
         text += f"\nimgsz {facts['imgsz']}; classes: {', '.join(facts['classes'])}"

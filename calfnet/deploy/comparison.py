@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from calfnet.data.dataset import Dataset, Sample
+from calfnet.data.dataset import Dataset, Sample, Split
 from calfnet.data.letterbox import input_shape
 from calfnet.deploy.latency import time_predictor
-from calfnet.deploy.runtimes import open_predictor, runtime_of
+from calfnet.deploy.runtimes import facts_in, open_predictor, runtime_of
+from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import Matches, match, score
 from calfnet.evaluation.outside import match_results
 from calfnet.evaluation.predictor import Predictor, torch_predictor
 from calfnet.models.detector import Detector, size_of
+from calfnet.models.provenance import Trained, unseen
+from calfnet.models.record import TrainingRecord
 from calfnet.models.weights import load_detector
 from calfnet.spreadsheets import write_csv
 
@@ -49,6 +52,24 @@ class Row(NamedTuple):
         spread = WITH_SPREAD if len(self.runs) > 1 else ()
         means = {key: statistics.fmean(values) for key, values in columns.items()}
         return means | {f"{key}_sd": statistics.stdev(columns[key]) for key in spread}
+
+
+def unseen_by_files(dataset: Dataset, paths: Sequence[Path], split: Split = "val") -> Dataset:
+    """As `unseen`, for weights, exports and COCO results files."""
+    return unseen(dataset, *map(_trained, paths), split=split)
+
+
+def _trained(path: Path) -> Trained:
+    if path.suffix.lower() == ".json":
+        return Trained((), TrainingRecord(complete=False))
+    if runtime_of(path) == "torch":
+        detector = load_detector(path)
+        return Trained(detector.classes, detector.record)
+    try:
+        facts = facts_in(path)
+    except CalfnetError:  # Another tool's export states only its classes.
+        facts = {"classes": open_predictor(path).classes}
+    return Trained(facts["classes"], TrainingRecord.from_json(facts.get("trained_on")))
 
 
 def measure(detector: Detector, dataset: Dataset, samples: Sequence[Sample]) -> Measured:

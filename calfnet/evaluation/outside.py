@@ -23,7 +23,7 @@ def match_results(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> li
     `image_id` is an image's path, file name or stem, and `category_id` a class's name or number.
     """
     known: dict[str, set[str]] = {}
-    for sample in dataset.samples:
+    for sample in dataset.samples + dataset.left_out:
         file = PurePosixPath(sample.name)
         # Darknet and Ultralytics write the stem 0042 as the number 42.
         for key in (sample.name, file.name, file.stem, file.stem.lstrip("0") or "0"):

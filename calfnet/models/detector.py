@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -12,6 +12,7 @@ from ultralytics.utils.torch_utils import get_flops
 
 from calfnet.errors import CalfnetError, check_ranges
 from calfnet.models.architectures import blueprint_of, build_network
+from calfnet.models.record import TrainingRecord
 
 # The size at which the papers, and Ultralytics, quote FLOPs.
 REFERENCE_SIZE = 640
@@ -29,6 +30,8 @@ class Detector:
     """The longer side of its input, in pixels."""
     synthetic: bool = False
     """Whether it was last trained on generated data."""
+    record: TrainingRecord = field(default_factory=TrainingRecord)
+    """What it and its ancestors trained on."""
 
     def __post_init__(self) -> None:
         check_ranges(self, 64, 4096, "imgsz")
@@ -64,7 +67,8 @@ def fused(network: DetectionModel) -> DetectionModel:
 def facts_of(detector: Detector) -> dict[str, Any]:
     """What `calfnet info` tells, and exports carry."""
     fields = ("architecture", "classes", "imgsz", "synthetic")
-    return {**size_of(detector), **{name: getattr(detector, name) for name in fields}}
+    facts = {name: getattr(detector, name) for name in fields}
+    return {**size_of(detector), **facts, "trained_on": detector.record.as_json()}
 
 
 def size_of(detector: Detector) -> dict[str, float]:

@@ -13,6 +13,8 @@ from calfnet.errors import CalfnetError
 from calfnet.models.architectures import build_network
 from calfnet.models.blocks import SplitC2f, load_resized
 from calfnet.models.detector import REFERENCE_SIZE, Detector
+from calfnet.models.provenance import record_for
+from calfnet.models.record import TrainingRecord
 
 
 def read_ultralytics(path: Path) -> Detector:
@@ -60,6 +62,7 @@ def read_ultralytics(path: Path) -> Detector:
         architecture=Path(source.yaml.get("yaml_file") or path).stem,
         classes=classes,
         imgsz=imgsz if isinstance(imgsz, int) else max(imgsz),
+        record=TrainingRecord(complete=False),
     )
 
 
@@ -89,7 +92,7 @@ def transfer(source: Detector, target: Detector) -> tuple[Detector, float]:
     """
     for detector in (source, target):
         detector.require_yolo("used with --weights")
-    target = target.copy()
+    target = replace(target.copy(), record=target.record | record_for(source, target.classes))
     offered = _by_role(source.network)
     copied = 0
     shared = [name for name in target.classes if name in source.classes]

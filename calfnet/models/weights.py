@@ -14,8 +14,9 @@ from calfnet.models.architectures import build_network
 from calfnet.models.blocks import load_resized
 from calfnet.models.detector import Detector
 from calfnet.models.pretrained import read_ultralytics
+from calfnet.models.record import TrainingRecord
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save_detector(detector: Detector, path: str | Path) -> None:
@@ -35,6 +36,7 @@ def weights_file(detector: Detector) -> bytes:
         "classes": detector.classes,
         "imgsz": detector.imgsz,
         "synthetic": detector.synthetic,
+        "trained_on": detector.record.as_json(),
     }
     tensors = {key: value.contiguous() for key, value in network.state_dict().items()}
     metadata = {"calfnet": json.dumps(description, sort_keys=True)}
@@ -76,6 +78,7 @@ def load_detector(path: str | Path) -> Detector:
         classes=tuple(description["classes"]),
         imgsz=description["imgsz"],
         synthetic=description["synthetic"],
+        record=TrainingRecord.from_json(description.get("trained_on")),
     )
 
 

@@ -31,15 +31,15 @@ def test_a_pruned_model_reloads_whole(narrow, tmp_path):
     assert replace(loaded, network=None) == replace(saved, network=None)
     with safetensors.safe_open(path, "pt") as file:
         description = json.loads(file.metadata()["calfnet"])
-    assert description["format_version"] == 1
+    assert description["format_version"] == 2
     assert description["widths"]["model.0.conv"] == 8
 
 
 def test_a_newer_format_is_refused(narrow, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "FORMAT_VERSION", 2)
+        patch.setattr(weights, "FORMAT_VERSION", 3)
         save_detector(narrow, tmp_path / "model")
-    with pytest.raises(CalfnetError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(CalfnetError, match=r"format version 3.*Upgrade"):
         load_detector(tmp_path / "model")
 
 

@@ -3,16 +3,17 @@
 import base64
 import io
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cv2
 import jinja2
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from calfnet.data.dataset import Sample
 from calfnet.data.images import read_image
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 PHOTO_WIDTH = 480
 
@@ -36,14 +37,16 @@ def render(template: str, **values: Any) -> str:
     return _templates.get_template(template).render(values)
 
 
-def chart(xlabel: str, ylabel: str, size: tuple[float, float] = (5.2, 3.4)) -> Axes:
+def chart(xlabel: str, ylabel: str, size: tuple[float, float] = (5.2, 3.4)) -> "Axes":
     """Empty axes. Users' names go in the page around a chart, where the browser has the fonts."""
+    from matplotlib.figure import Figure  # The monitor's pages do without it.
+
     axes = Figure(size, dpi=130, layout="constrained").add_subplot(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
 
-def embedded(axes: Axes) -> str:
+def embedded(axes: "Axes") -> str:
     """A chart as an image's address."""
     axes.figure.figure.savefig(buffer := io.BytesIO(), format="png")
     return _address(buffer.getvalue(), "png")
