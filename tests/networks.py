@@ -5,7 +5,7 @@ import torch
 IMAGES = torch.rand(4, 3, 64, 96, generator=torch.Generator().manual_seed(0))
 
 
-def enlivened(network):
+def enlivened(network, images=IMAGES):
     """Give a fresh network's BatchNorm real statistics: without them its output is all bias."""
     norms = [layer for layer in network.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
     generator = torch.Generator().manual_seed(0)
@@ -13,7 +13,7 @@ def enlivened(network):
         for norm in norms:
             norm.momentum = 1.0
             norm.weight.uniform_(0.2, 0.6, generator=generator)
-        network.train()(IMAGES)
+        network.train()(images)
     return network.eval()
 
 

@@ -8,25 +8,30 @@ import copy
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
-from ultralytics.nn.modules import C3, C2f
+from ultralytics.nn.modules import C3, Concat, Detect
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils import ROOT, YAML
 from ultralytics.utils.torch_utils import initialize_weights
 
+from calfnet.data.letterbox import STRIDE
 from calfnet.errors import CalfnetError, nearest
-from calfnet.models.blocks import SplitC2f
+from calfnet.models.blocks import TrimmedConcat, prunable
 from calfnet.models.faster_blocks import c2f_faster_ema
 from calfnet.models.mounting_blocks import FusedMBConv, MBConv, c3_eca, lighten
-from calfnet.models.replacements import replace_modules
+from calfnet.models.replacements import KINDS, replace_modules
 
 Blueprint = dict[str, Any]
 
 STOCK = ROOT / "cfg" / "models"
 OWN = Path(__file__).with_name("blueprints")
+# What Ultralytics gives every BatchNorm.
+NORM_EPS = 1e-3
 
 
 class Design(NamedTuple):
@@ -71,9 +76,16 @@ OWN_BLOCKS: dict[str, Callable[..., nn.Module]] = {
 # evaluates the "activation" key. Only these blocks and keys reach it.
 BLOCKS = {
     *("Conv", "DWConv", "Bottleneck", "C2f", "C3", "C3k2", "A2C2f", "C2PSA", "SPP", "SPPF"),
-    *("Concat", "Detect", "nn.Upsample", "nn.Identity", "LightDetect", *OWN_BLOCKS),
+    *("Concat", "Detect", "nn.Upsample", "LightDetect", *OWN_BLOCKS),
+    *(f"nn.{kind}" for kind in KINDS),
+    *("C2", "GhostConv", "GhostBottleneck", "C3Ghost"),
+    *("nn.MaxPool2d", "nn.ZeroPad2d", "nn.ConvTranspose2d"),  # YOLOv3-tiny and v6
+    *("RepNCSPELAN4", "ELAN1", "ADown", "AConv", "SPPELAN", "CBLinear", "CBFuse", "Silence"),  # v9
+    *("C2fCIB", "PSA", "SCDown", "v10Detect"),
 }
 KEYS = {"nc", "backbone", "head", "scale", "scales", "depth_multiple", "width_multiple", "reg_max"}
+# Rows that are built as another block.
+ALIASES = {"LightDetect": "Detect", "v10Detect": "Detect", "Silence": "nn.Identity"}
 
 
 def is_architecture(model: str) -> bool:
@@ -100,18 +112,13 @@ def blueprint_of(architecture: str) -> Blueprint:
 def build_network(blueprint: Blueprint, class_count: int) -> DetectionModel:
     """A network with random weights, at full width, whose C2f blocks can be pruned.
 
-    YOLO26 gets its one-to-many head alone, so every network's output goes through NMS.
+    YOLOv10 and 26 get their one-to-many head alone, so every output goes through NMS.
     """
     if "torchvision" in blueprint:
         from calfnet.models.torchvision_models import TorchvisionNetwork
 
         return TorchvisionNetwork(blueprint["torchvision"], class_count).eval()
-    unknown = {row[2] for row in blueprint["backbone"] + blueprint["head"]} - BLOCKS
-    if unknown:
-        raise CalfnetError(
-            f"the model has blocks that calfnet does not know: {', '.join(sorted(unknown))}."
-            " It takes detectors of the YOLOv3u, v5u, v8, 11, 12 and 26 families."
-        )
+    check_blocks(blueprint)
     kept = {key: value for key, value in blueprint.items() if key in KEYS}
     kept["nc"] = class_count
     stand_ins = {part: [_stand_in(row) for row in kept[part]] for part in ("backbone", "head")}
@@ -124,10 +131,58 @@ def build_network(blueprint: Blueprint, class_count: int) -> DetectionModel:
         elif name in OWN_BLOCKS:
             block = OWN_BLOCKS[name](layer.conv.in_channels, *arguments)
             block.i, block.f = layer.i, layer.f
-        network.model[index] = SplitC2f(block) if isinstance(block, C2f) else block
+        network.model[index] = prunable(block)
+    if "separable" in blueprint:
+        _style_head(network, blueprint["separable"])
+    _trim_coarse_joins(network.eval())
     replace_modules(network, blueprint.get("replaced", {}))
     initialize_weights(network)
     return network.eval()
+
+
+def check_blocks(blueprint: Blueprint) -> None:
+    if unknown := {row[2] for row in blueprint["backbone"] + blueprint["head"]} - BLOCKS:
+        raise CalfnetError(
+            f"the model has blocks that calfnet does not know: {', '.join(sorted(unknown))}."
+            " It takes Ultralytics' detectors of boxes, from YOLOv3u to YOLO26."
+        )
+
+
+@torch.no_grad()
+def layer_strides(network: DetectionModel) -> list[int]:
+    """How many pixels of the input lie between two outputs of each layer before the head."""
+    size, strides = 64, []
+
+    def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+        strides.append(size // output[0].shape[-1])
+
+    hooks = [layer.register_forward_hook(note) for layer in network.model[:-1]]
+    network(torch.zeros(1, 3, size, size))
+    for hook in hooks:
+        hook.remove()
+    return strides
+
+
+def _style_head(network: DetectionModel, separable: bool) -> None:
+    """Choose the class towers' convolutions, which Ultralytics guesses from the other blocks."""
+    head = network.model[-1]
+    if separable != isinstance(head.cv3[0][0], nn.Sequential):
+        styled = type("Detect", (Detect,), {"legacy": not separable})
+        widths = [tower[0].conv.in_channels for tower in head.cv2]
+        head.cv3 = styled(head.nc, head.reg_max, ch=widths).cv3
+        network.yaml["separable"] = separable
+
+
+def _trim_coarse_joins(network: DetectionModel) -> None:
+    joins = [
+        join
+        for grow, join in pairwise(network.model)
+        if isinstance(grow, nn.Upsample) and isinstance(join, Concat) and join.f[0] == -1
+    ]
+    strides = layer_strides(network)
+    for join in joins:
+        if strides[join.i] >= STRIDE:
+            network.model[join.i] = TrimmedConcat(join)
 
 
 def _stand_in(row: list[Any]) -> list[Any]:
@@ -135,4 +190,4 @@ def _stand_in(row: list[Any]) -> list[Any]:
     inputs, _, name, arguments = row
     if name in OWN_BLOCKS:
         return [inputs, 1, "Conv", [arguments[0], 1, arguments[1] if "MBConv" in name else 1]]
-    return [inputs, 1, "Detect", arguments] if name == "LightDetect" else row
+    return [inputs, 1, ALIASES[name], arguments] if name in ALIASES else row

@@ -4,7 +4,7 @@ import copy
 
 import torch
 from torch import Tensor, nn
-from ultralytics.nn.modules import C2f
+from ultralytics.nn.modules import C2, C2f
 
 
 class SplitC2f(nn.Module):
@@ -29,6 +29,44 @@ class SplitC2f(nn.Module):
         return self.cv2(torch.cat(parts, 1))
 
 
+class SplitC2(nn.Module):
+    """As `SplitC2f`, for the C2 blocks in the neck of YOLOv8-P6."""
+
+    def __init__(self, block: C2) -> None:
+        super().__init__()
+        self.cv0 = _outputs_of(block.cv1, slice(block.c, None))
+        self.cv1 = _outputs_of(block.cv1, slice(None, block.c))
+        self.m, self.cv2, self.i, self.f = block.m, block.cv2, block.i, block.f
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.cv2(torch.cat([self.m(self.cv1(features)), self.cv0(features)], 1))
+
+
+class TrimmedConcat(nn.Module):
+    """Joins an upsampled map to a finer one, less the row or column that halving rounded up.
+
+    So a network of stride 64 takes any multiple of 32, as the others do.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.i, self.f = block.i, block.f
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        grown, *others = maps
+        height, width = others[0].shape[2:]
+        if grown.shape[2:] != (height, width):
+            grown = grown[..., :height, :width]
+        return torch.cat([grown, *others], 1)
+
+
+def prunable(block: nn.Module) -> nn.Module:
+    """The block, or one that computes the same and can be given any widths."""
+    if isinstance(block, C2f):
+        return SplitC2f(block)
+    return SplitC2(block) if isinstance(block, C2) else block
+
+
 def _outputs_of(unit: nn.Module, channels: slice) -> nn.Module:
     # A copy keeps BatchNorm's eps and momentum, and the activation.
     part = copy.deepcopy(unit)
@@ -40,10 +78,12 @@ def _outputs_of(unit: nn.Module, channels: slice) -> nn.Module:
 
 
 def load_resized(module: nn.Module, state: dict[str, Tensor]) -> None:
-    """Load `state` into `module`, whose layers take on the widths that its tensors have."""
+    """Load `state` into `module`, whose layers take on its tensors' widths and kernels."""
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Conv2d):
-            outputs, inputs_a_group = state[f"{name}.weight"].shape[:2]
+            outputs, inputs_a_group, height, width = state[f"{name}.weight"].shape
+            if layer.kernel_size != (height, width):
+                layer.kernel_size, layer.padding = (height, width), (height // 2, width // 2)
             if 1 < layer.groups == layer.in_channels == layer.out_channels:
                 layer.groups = outputs
             layer.out_channels, layer.in_channels = outputs, inputs_a_group * layer.groups

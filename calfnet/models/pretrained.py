@@ -2,68 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from ultralytics.nn.modules import C2f
-from ultralytics.nn.tasks import DetectionModel, torch_safe_load
+from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.errors import CalfnetError
-from calfnet.models.architectures import build_network
-from calfnet.models.blocks import SplitC2f, load_resized
-from calfnet.models.detector import REFERENCE_SIZE, Detector
+from calfnet.models.architectures import layer_strides
+from calfnet.models.detector import Detector
 from calfnet.models.provenance import record_for
-from calfnet.models.record import TrainingRecord
-
-
-def read_ultralytics(path: Path) -> Detector:
-    """Convert an Ultralytics checkpoint, read with the loader that runs none of its code."""
-    if path.suffix != ".pt":
-        raise CalfnetError(
-            f"{path} is an archive. If it is an Ultralytics checkpoint, end its name in .pt."
-        )
-    try:
-        checkpoint, _ = torch_safe_load(str(path.resolve()), safe_only=True)
-    except (TypeError, RuntimeError, ModuleNotFoundError) as error:
-        raise CalfnetError(
-            f"{path} cannot be read as an Ultralytics checkpoint: {error}"
-        ) from error
-    source = checkpoint.get("ema") or checkpoint.get("model")
-    if not isinstance(source, DetectionModel):
-        raise CalfnetError(f"{path} holds no Ultralytics detection model.")
-    if not any(isinstance(layer, nn.BatchNorm2d) for layer in source.modules()):
-        raise CalfnetError(
-            f"{path} is fused, so it cannot be trained or pruned. Use the trainer's best.pt."
-        )
-    source = source.float().eval()
-    names = source.names
-    classes = tuple(map(str, names.values() if isinstance(names, dict) else names))
-    network = build_network(source.yaml, len(classes))
-
-    probe = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    source.end2end = False
-    with torch.no_grad():
-        expected = source(probe)[0]
-        for index, layer in enumerate(source.model):
-            if isinstance(layer, C2f):
-                source.model[index] = SplitC2f(layer)
-        same = network.state_dict().keys() <= source.state_dict().keys()
-        if same:
-            load_resized(network, source.state_dict())
-        if not (same and torch.allclose(network(probe)[0], expected, atol=1e-2)):
-            raise CalfnetError(
-                f"{path} computes something else than its YAML describes, with another activation"
-                " or edited blocks, so calfnet cannot rebuild it."
-            )
-    imgsz = (checkpoint.get("train_args") or {}).get("imgsz", REFERENCE_SIZE)
-    return Detector(
-        network=network,
-        architecture=Path(source.yaml.get("yaml_file") or path).stem,
-        classes=classes,
-        imgsz=imgsz if isinstance(imgsz, int) else max(imgsz),
-        record=TrainingRecord(complete=False),
-    )
 
 
 def in_class_order(detector: Detector, classes: Sequence[str]) -> Detector:
@@ -121,19 +68,9 @@ def _by_role(network: DetectionModel) -> dict[tuple, dict[str, Tensor]]:
     A layer's role is its block, its stride, and the pass it is on: down the backbone, up the
     neck, or down again.
     """
-    size = 64
-    strides: list[int] = []
-    hooks = [
-        layer.register_forward_hook(lambda _, __, output: strides.append(size // output.shape[-1]))
-        for layer in network.model[:-1]
-    ]
-    network(torch.zeros(1, 3, size, size))
-    for hook in hooks:
-        hook.remove()
-
     parts: dict[tuple, nn.Module] = {}
     turns, previous = 0, 1
-    for layer, stride in zip(network.model, strides, strict=False):
+    for layer, stride in zip(network.model, layer_strides(network), strict=False):
         turns += stride < previous if turns % 2 == 0 else stride > previous
         previous = stride
         role = (type(layer).__name__, turns, stride)

@@ -80,7 +80,7 @@ def unseen(dataset: Dataset, *models: Detector | Trained, split: Split = "val") 
                 raise CalfnetError(
                     f"{len(samples) - len(left)} of the {len(samples)} images to judge on cannot be"
                     f" used, as {cause}, and too few are left. Label recordings that it has not"
-                    f" seen, and give them the split {name} in images.csv, or score a folder of"
+                    f" seen, and add them to the {name} split, or score a folder of"
                     " them with `calfnet eval --split all`. Or train anew, from an architecture's"
                     " name and no --weights but stock ones."
                 )

@@ -12,8 +12,8 @@ from calfnet.errors import CalfnetError
 from calfnet.files import replacing
 from calfnet.models.architectures import build_network
 from calfnet.models.blocks import load_resized
+from calfnet.models.checkpoint import read_ultralytics
 from calfnet.models.detector import Detector
-from calfnet.models.pretrained import read_ultralytics
 from calfnet.models.record import TrainingRecord
 
 FORMAT_VERSION = 2

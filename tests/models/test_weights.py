@@ -5,22 +5,14 @@ from dataclasses import replace
 import pytest
 import safetensors
 import torch
-from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.errors import CalfnetError
 from calfnet.models import weights
 from calfnet.models.detector import new_detector
 from calfnet.models.pretrained import in_class_order, transfer
 from calfnet.models.weights import load_detector, save_detector
+from tests.models.checkpoints import ultralytics_checkpoint
 from tests.networks import enlivened, outputs, same_weights
-
-
-def ultralytics_checkpoint(path, name="yolov8n", edit=lambda network: None):
-    network = enlivened(DetectionModel(f"{name}.yaml", nc=2, verbose=False))
-    network.names = {0: "cow", 1: "calf"}
-    edit(network)
-    torch.save({"model": network, "train_args": {"imgsz": 320}}, path)
-    return network
 
 
 def test_a_pruned_model_reloads_whole(narrow, tmp_path):
@@ -57,38 +49,6 @@ def test_a_file_cut_short_anywhere_is_named(narrow, tmp_path, kind):
 def test_missing_pretrained_weights_are_not_downloaded(tmp_path):
     with pytest.raises(CalfnetError, match="downloads no weights"):
         load_detector(tmp_path / "yolov8n.pt")
-
-
-@pytest.mark.parametrize("name", ["yolov8n", "yolov5n", "yolo11n", "yolo12n", "yolo26n"])
-def test_an_ultralytics_checkpoint_computes_the_same(tmp_path, name):
-    source = ultralytics_checkpoint(tmp_path / "best.pt", name)
-    loaded = load_detector(tmp_path / "best.pt")
-    assert (loaded.architecture, loaded.classes, loaded.imgsz) == (name, ("cow", "calf"), 320)
-    torch.testing.assert_close(outputs(loaded.network), outputs(source), atol=1e-2, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda network: network.fuse(verbose=False), "is fused"),
-        (lambda network: setattr(network.model[0], "act", torch.nn.ReLU()), "cannot rebuild"),
-    ],
-)
-def test_a_checkpoint_that_would_change_is_refused(tmp_path, edit, message):
-    ultralytics_checkpoint(tmp_path / "best.pt", edit=edit)
-    with pytest.raises(CalfnetError, match=message):
-        load_detector(tmp_path / "best.pt")
-
-
-def test_a_checkpoint_cannot_run_code(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return open, (str(tmp_path / "ran"), "w")
-
-    torch.save({"model": Trap()}, tmp_path / "best.pt")
-    with pytest.raises(CalfnetError):
-        load_detector(tmp_path / "best.pt")
-    assert not (tmp_path / "ran").exists()
 
 
 def test_the_backbone_and_neck_of_yolov8n_reach_their_places_in_p2():
