@@ -1,6 +1,7 @@
 """`calfnet eval`, `explain`, `compare` and `report`."""
 
 import typing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,13 @@ from calfnet.pruning.settings import Method
 @click.command()
 @click.argument("model")
 @data_option()
-@click.option("--split", type=SPLITS, default="val", show_default=True)
+@click.option(
+    "--split",
+    type=click.Choice([*SPLITS.choices, "all"]),
+    default="val",
+    show_default=True,
+    help="all: every image that the model has not seen, with no split made.",
+)
 @out_option("An HTML page, with the confusion matrix, PR curves and the worst mistakes.")
 @json_option
 def eval(model: str, data: str, split: Any, out: Path | None, as_json: bool) -> None:
@@ -40,15 +47,20 @@ def eval(model: str, data: str, split: Any, out: Path | None, as_json: bool) -> 
     if out:
         check_output(out, model, data)
     predictor = open_predictor(path := resolve_model(model))
-    dataset = unseen_by_files(resolve_dataset(data), [path], split)
-    summary = Summary(match(predictor, dataset.split(split), dataset.classes), dataset.classes)
+    dataset, judged = resolve_dataset(data, whole=split == "all"), split
+    if split == "all":
+        judged = "test"
+        dataset = replace(dataset, samples=tuple(replace(s, split=judged) for s in dataset.samples))
+    dataset = unseen_by_files(dataset, [path], judged)
+    summary = Summary(match(predictor, dataset.split(judged), dataset.classes), dataset.classes)
     lines = [
         table([split + ", synthetic" * dataset.synthetic, *HEADER[1:]], summary.rows()),
         summary.note(),
-        f"Confidence threshold with the best mean F1 on {split}: {summary.scores.threshold:.2f}",
+        f"Confidence threshold with the best mean F1 on {split}: {summary.scores.threshold:.3f}",
     ]
     if out:
-        page = summary.page(f"{Path(model).name} on the {split} split", dataset.synthetic)
+        images = "all images" if split == "all" else f"the {split} split"
+        page = summary.page(f"{Path(model).name} on {images}", dataset.synthetic)
         out.write_text(page, "utf-8")
         lines.append(f"Page: {out}")
     emit({**summary.fields, "split": split, "path": out}, "\n".join(lines), as_json)
@@ -142,8 +154,6 @@ def compare(
 
     Example: calfnet compare yolov8n yolo11n best.pt --data barn --out table
     """
-    from dataclasses import replace
-
     from calfnet.deploy.comparison import as_markdown, unseen_by_files, write_comparison
     from calfnet.models.architectures import is_architecture
     from calfnet.store.registry import resolve_model
@@ -156,8 +166,9 @@ def compare(
     plan = replace(settings.compare, seeds=seeds or settings.compare.seeds, **chosen)
     if not (plan.models or plan.methods):
         raise CalfnetError("name models or --method, or --recipe paper or mounting for its table.")
-    if out:
-        check_output(out)
+    stem = out and (out.with_suffix("") if out.suffix in (".md", ".csv") else out)
+    for suffix in (".md", ".csv") if stem else ():
+        check_output(Path(f"{stem}{suffix}"), *plan.models, settings.data, recipe)
     dataset = dataset_of(settings)
     split = split or ("test" if dataset.split("test") else "val")
     named = [*plan.models, *[settings.model] * bool(plan.methods)]
@@ -167,8 +178,7 @@ def compare(
     dataset = unseen_by_files(dataset, [resolve_model(file) for file in files], split)
     rows = run_comparison(replace(settings, compare=plan), dataset, split)
     text = as_markdown(rows, split, dataset.synthetic)
-    if out:
-        stem = out.with_suffix("") if out.suffix in (".md", ".csv") else out
+    if stem:
         write_comparison(stem, rows, split, dataset.synthetic)
     fields = [{"model": r.name, **r.means(), "runs": r.runs, "failure": r.failure} for r in rows]
     emit({"split": split, "synthetic": dataset.synthetic, "models": fields}, text.rstrip(), as_json)

@@ -47,7 +47,7 @@ class ClassScores:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    """Means over the classes that have boxes. Precision and recall are at the best mean F1."""
+    """Means over the classes that have boxes. Precision and recall are at `threshold`."""
 
     images: int
     boxes: int
@@ -56,7 +56,7 @@ class Scores:
     precision: float
     recall: float
     threshold: float
-    """The confidence at which that F1 is reached."""
+    """Unless one was given, the confidence with the best mean F1."""
     classes: dict[str, ClassScores]
 
 
@@ -100,25 +100,37 @@ def match_image(sample: Sample, found: np.ndarray) -> Matches:
     return Matches(sample, correct, found[:, 4], predicted, truth[:, 0], found[:, :4])
 
 
-def _integrated(matches: Sequence[Matches]) -> tuple:
-    return ap_per_class(*map(np.concatenate, list(zip(*matches, strict=True))[1:5]))
+def _joined(matches: Sequence[Matches]) -> list[np.ndarray]:
+    """`correct`, `confidence`, `predicted` and `actual` of all the images."""
+    return list(map(np.concatenate, list(zip(*matches, strict=True))[1:5]))
 
 
 def precision_curves(matches: Sequence[Matches], classes: Sequence[str]) -> dict[str, np.ndarray]:
     """For each class that has boxes, precision at evenly spaced recalls from 0 to 1."""
-    result = _integrated(matches)
+    result = ap_per_class(*_joined(matches))
     return {classes[label]: curve for label, curve in zip(result[6], result[11], strict=False)}
 
 
-def score(matches: Sequence[Matches], classes: Sequence[str]) -> Scores:
-    """The scores of a set of images."""
-    _, _, precision, recall, _, ap, present, _, _, f1, confidences, _ = _integrated(matches)
-    actual = np.concatenate([item.actual for item in matches])
-    columns = {"map50": ap[:, 0], "map50_95": ap.mean(1), "precision": precision, "recall": recall}
+def score(
+    matches: Sequence[Matches], classes: Sequence[str], threshold: float | None = None
+) -> Scores:
+    """The scores of a set of images. For a part of a set, give the whole set's `threshold`."""
+    correct, confidence, predicted, actual = _joined(matches)
+    *_, ap, present, _, _, f1, confidences, _ = ap_per_class(correct, confidence, predicted, actual)
+    if threshold is None:
+        threshold = round(float(confidences[smooth(f1.sum(0), 0.1).argmax()]), 3)
+    shown = (predicted == present[:, None]) & (confidence >= threshold)
+    found = (shown & correct[:, 0]).sum(1)
+    columns = {
+        "map50": ap[:, 0],
+        "map50_95": ap.mean(1),
+        "precision": found / shown.sum(1).clip(1),
+        "recall": found / (actual == present[:, None]).sum(1),
+    }
     return Scores(
         images=len(matches),
         boxes=len(actual),
-        threshold=float(confidences[smooth(f1.sum(0), 0.1).argmax()]),
+        threshold=threshold,
         **{name: float(column.sum() / max(len(present), 1)) for name, column in columns.items()},
         classes={
             classes[label]: ClassScores(

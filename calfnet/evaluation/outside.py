@@ -11,7 +11,7 @@ import numpy as np
 from calfnet.data.dataset import Dataset, Sample
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import Matches, match_image
-from calfnet.evaluation.predictor import MAX_DETECTIONS
+from calfnet.evaluation.suppression import MAX_DETECTIONS
 
 LARGEST_FILE = 500 * 10**6
 Row = tuple[float, ...]

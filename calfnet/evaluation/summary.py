@@ -31,7 +31,7 @@ class Summary:
             "confusion": self.mistakes.confusion.tolist(),
             "slices": {
                 name: {
-                    **asdict(score(part, classes)),
+                    **asdict(score(part, classes, self.scores.threshold)),
                     "map50_interval": intervals(part, classes)[None],
                     "resampled": unit_of(part),
                 }
@@ -84,10 +84,13 @@ class Summary:
             curves=embedded(axes),
             legend=[(name, to_hex(line.get_color())) for name, line in lines.items()],
             false_alarms=list(map(self._photo, self.mistakes.false_alarms[:SHOWN_MISTAKES])),
+            confused=list(map(self._photo, self.mistakes.confused[:SHOWN_MISTAKES])),
             misses=list(map(self._photo, self.mistakes.misses[:SHOWN_MISTAKES])),
         )
 
     def _photo(self, mistake: Mistake) -> dict[str, Any]:
         labels = [Mark("truth", "", box[1:]) for box in mistake.sample.boxes]
         text = f"{self.classes[mistake.label]} {mistake.confidence:.2f}"
+        if mistake.actual is not None:
+            text += f", labelled {self.classes[mistake.actual]}"
         return photo(mistake.sample, [*labels, Mark("wrong", text, mistake.box)])

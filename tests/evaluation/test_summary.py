@@ -38,6 +38,28 @@ def test_mistakes_are_counted_at_the_threshold_that_sheds_the_weak_false_alarms(
     )
 
 
+def test_a_confused_behaviour_is_pictured(summary):
+    (confused,) = summary.mistakes.confused
+    assert (tuple(confused.box), confused.label, confused.actual) == (RIGHT, 0, 1)
+    assert "0.85, labelled 站立" in summary.page("model", False)
+
+
+def test_slices_and_classes_are_counted_at_the_one_threshold(pen):
+    def image(lighting, right, wrong):
+        detections = [(0, LEFT, right), (0, BELOW, wrong)]
+        return seen(pen.samples[0], [(0, LEFT)], detections, lighting=lighting)
+
+    # By night alone, a threshold under 0.2 would find every calf and raise no false alarm.
+    day = [image("day", 0.9, 0.4)] * 20
+    night = [image("night", 0.9, 0.05), *[image("night", 0.2, 0.05)] * 3]
+    fields = Summary(day + night, ["calf"]).fields
+    assert 0.4 < fields["threshold"] <= 0.9
+    dark = fields["slices"]["lighting/night"]
+    assert (dark["threshold"], dark["precision"], dark["recall"]) == (fields["threshold"], 1, 0.25)
+    assert dark["classes"]["calf"]["recall"] == 0.25
+    assert fields["classes"]["calf"]["recall"] == 21 / 24
+
+
 def test_names_stay_text_in_a_browser(summary, browse, tmp_path):
     (tmp_path / "page.html").write_text(summary.page("<b>model</b>", False), "utf-8")
     document = browse(tmp_path / "page.html")
