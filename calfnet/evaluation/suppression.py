@@ -3,7 +3,6 @@
 Registered models carry a copy of this file, so it may import nothing of calfnet's.
 """
 
-import cv2
 import numpy as np
 
 NMS_IOU = 0.7
@@ -11,7 +10,7 @@ MAX_DETECTIONS = 300
 # An untrained network puts every anchor over a low threshold.
 MAX_CANDIDATES = 3000
 # NMS takes quadratic time, so it goes through this many at once, and ends when it has enough.
-CHUNK = 500
+CHUNK = 128
 
 
 def candidates_in(output: np.ndarray, confidence: float) -> np.ndarray:
@@ -31,11 +30,8 @@ def detections(candidates: np.ndarray, confidence: float, iou: float = NMS_IOU) 
     """
     anchors, labels = np.nonzero(candidates[:, 4:] > confidence)
     rows = np.empty((len(anchors), 6), np.float32)
-    rows[:, :4], rows[:, 4], rows[:, 5] = (
-        candidates[anchors, :4],
-        candidates[anchors, 4 + labels],
-        labels,
-    )
+    rows[:, :4] = candidates[:, :4].take(anchors, 0)
+    rows[:, 4], rows[:, 5] = candidates[anchors, 4 + labels], labels
     return rows[suppress(rows[:, :4], rows[:, 4], iou, labels)]
 
 
@@ -46,17 +42,38 @@ def suppress(
 
     With `labels`, a box suppresses only those of its own class.
     """
-    order = np.argsort(-scores)[:MAX_CANDIDATES]
+    order = (-scores).argsort(kind="stable")[:MAX_CANDIDATES]
     if len(order) < 2:
         return order
-    rectangles = boxes.astype(np.float64)
-    rectangles[:, 2:] -= rectangles[:, :2]
-    if labels is not None:
-        rectangles[:, 0] += labels * 2.0**16  # Each class lies beside the others.
-    kept = order[:0]
+    columns = np.empty((6, len(boxes)), np.float32)
+    columns[:4], columns[5] = boxes.T, 0 if labels is None else labels
+    columns[4] = (columns[2] - columns[0]) * (columns[3] - columns[1]) * (iou / (1 + iou))
+    kept: list[int] = []
     for start in range(0, len(order), CHUNK):
-        rivals = np.concatenate([kept, order[start : start + CHUNK]])
-        kept = rivals[list(cv2.dnn.NMSBoxes(rectangles[rivals], scores[rivals], 0, iou))]
+        rivals = order[start : start + CHUNK]
+        if kept:
+            rivals = rivals[_apart(columns.take(kept, 1), columns.take(rivals, 1)).all(0)]
+        own = columns.take(rivals, 1)
+        apart, alive = _apart(own, own), np.ones(len(rivals), bool)
+        for place, index in enumerate(rivals.tolist()):
+            if alive[place]:
+                kept.append(index)
+                alive &= apart[place]
         if len(kept) >= MAX_DETECTIONS:
             break
-    return kept[:MAX_DETECTIONS]
+    return np.array(kept[:MAX_DETECTIONS])
+
+
+def _apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each pair of columns, whether both boxes may stay.
+
+    A column has four sides, the box's area times iou / (1 + iou), and its class. The IoU is over
+    `iou` just where the shared area is over the sum of those two shares.
+    """
+    first, second = first[:, :, None], second[:, None]
+    shared = np.minimum(first[2:4], second[2:4])
+    shared -= np.maximum(first[:2], second[:2])
+    width, height = shared
+    np.maximum(width, 0, out=width)
+    width *= height
+    return (width <= first[4] + second[4]) | (first[5] != second[5])
