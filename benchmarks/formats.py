@@ -18,6 +18,7 @@ from calfnet.cli.output import table
 from calfnet.data.letterbox import input_shape
 from calfnet.data.video.files import identity_of
 from calfnet.deploy.export import ENDINGS, Export, write_export
+from calfnet.deploy.formats import FORMAT_VERSION
 from calfnet.deploy.latency import time_predictor
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.environment import home
@@ -25,12 +26,15 @@ from calfnet.evaluation.accuracy import evaluate
 from calfnet.models.weights import load_detector
 from calfnet.monitor.settings import Settings
 
-FORMATS = [("torch", "fp32"), ("onnx", "fp32"), ("openvino", "fp32"), ("openvino", "int8")]
+FORMATS = [("torch", "fp32"), ("onnx", "fp32"), ("onnx", "int8"), ("ncnn", "fp32")]
+FORMATS += [("openvino", "fp32"), ("openvino", "int8")]
 
 
 def prepared(weights: Path) -> list[tuple[str, str, str, float, float, float]]:
     """Each format's file and its validation and test scores, kept for the next run."""
-    folder = home() / "cache" / "benchmark-formats" / identity_of(weights)[:16]
+    folder = (
+        home() / "cache" / "benchmark-formats" / f"{identity_of(weights)[:16]}-{FORMAT_VERSION}"
+    )
     if not (folder / "scores.json").exists():
         dataset, detector, rows = benchmark_pen(), load_detector(weights), []
         shape = input_shape([CAMERA], detector.imgsz)
