@@ -5,10 +5,11 @@ from pathlib import Path
 
 import click
 
+from calfnet.cli.destination import check_output
 from calfnet.cli.options import camera_option
 from calfnet.cli.output import emit, json_option
 
-FORMATS = ["onnx", "openvino", "engine"]
+FORMATS = ["onnx", "openvino", "ncnn", "engine", "pt"]
 
 
 @click.command()
@@ -21,7 +22,7 @@ FORMATS = ["onnx", "openvino", "engine"]
     type=click.Choice(["fp32", "fp16", "int8"]),
     default="fp32",
     show_default=True,
-    help="int8 is for openvino and needs --data. fp16 is for engine.",
+    help="int8 is for onnx and openvino, and needs --data. fp16 is for engine.",
 )
 @camera_option("the shape of the data's images, else a square")
 @json_option
@@ -38,11 +39,15 @@ def export(
 
     Example: calfnet export best.safetensors --format openvino --data barn --out best
     """
-    from calfnet.deploy.export import checked_export
+    from calfnet.deploy.export import checked_export, destination
+    from calfnet.deploy.runtimes import engine_description
     from calfnet.models.weights import load_detector
     from calfnet.store.datasets import resolve_dataset
     from calfnet.store.registry import resolve_model
 
+    out = destination(out, format)
+    for file in [out, engine_description(out)] if format == "engine" else [out]:
+        check_output(file, model, data)
     detector = load_detector(resolve_model(model))
     dataset = resolve_dataset(data) if data else None
     made = checked_export(
@@ -53,4 +58,5 @@ def export(
         if dataset
         else f"outputs within {made.difference:.3%} of its source's; --data would score it"
     )
-    emit(asdict(made), f"{made.path}: input {made.shape[1]}x{made.shape[0]}, {check}.", as_json)
+    size = f"imgsz {detector.imgsz}" if format == "pt" else f"input {made.shape[1]}x{made.shape[0]}"
+    emit(asdict(made), f"{made.path}: {size}, {check}.", as_json)

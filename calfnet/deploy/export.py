@@ -3,16 +3,26 @@
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.data.dataset import Dataset
 from calfnet.data.decoded import Frames
 from calfnet.data.letterbox import Shape, input_shape
-from calfnet.deploy.formats import FORMAT_VERSION, export_engine, export_onnx, export_openvino
+from calfnet.deploy.formats import (
+    FORMAT_VERSION,
+    export_checkpoint,
+    export_engine,
+    export_ncnn,
+    export_onnx,
+    export_openvino,
+    stride_of,
+)
 from calfnet.deploy.runtimes import PRECISIONS as PRECISIONS
 from calfnet.deploy.runtimes import open_predictor, require_runtime
 from calfnet.environment import home
@@ -21,16 +31,23 @@ from calfnet.evaluation.accuracy import evaluate
 from calfnet.evaluation.predictor import Predictor, torch_predictor
 from calfnet.files import replacing
 from calfnet.models.detector import Detector
+from calfnet.models.provenance import unseen
 from calfnet.models.weights import load_detector
 
 MAX_DROP = 0.01
 """Of validation mAP50."""
 CALIBRATION_IMAGES = 128
 # Ultralytics knows a format by the end of its name.
-ENDINGS = {"onnx": ".onnx", "openvino": "_openvino_model", "engine": ".engine"}
-OPENVINO_FILES = {"model.xml", "model.bin", "metadata.yaml"}
+ENDINGS = {
+    "onnx": ".onnx",
+    "openvino": "_openvino_model",
+    "ncnn": "_ncnn_model",
+    "engine": ".engine",
+    "pt": ".pt",
+}
+FOLDER_FILES = {"model.xml", "model.bin", "model.ncnn.param", "model.ncnn.bin", "metadata.yaml"}
 # The largest relative difference of an output. Engines compute in 10 bits of mantissa.
-TOLERANCES = {"onnx": 0.01, "openvino": 0.01, "engine": 0.1}
+TOLERANCE, ENGINE_TOLERANCE = 0.01, 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,17 +72,19 @@ def checked_export(
     camera: Shape | None = None,
 ) -> Export:
     """Export for frames shaped like `camera`, else like the dataset's, else for any frames."""
-    require_runtime(format, precision)
+    detector.require_yolo("exported")
+    _require(format, precision)
     if precision == "int8" and dataset is None:
         raise CalfnetError("INT8 is calibrated on training images: name them with --data.")
-    out = _destination(Path(out), format)
+    out = destination(Path(out), format)
     sizes = dataset.sizes if dataset else [(1, 1)]
-    shape = input_shape([camera] if camera else sizes, detector.imgsz)
+    dataset = dataset and unseen(dataset, detector)
+    shape = export_shape(detector, [camera] if camera else sizes)
     export = Export(path=out, format=format, precision=precision, shape=shape)
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, out.name)
         write_export(detector, replace(export, path=draft), dataset)
-        exported = open_predictor(draft)
+        exported = _as_stock(draft, detector, shape) if format == "pt" else open_predictor(draft)
         source = torch_predictor(detector, None if dataset else torch.device("cpu"))
         source = replace(source, shape=shape, imgsz=exported.imgsz)
         if dataset:
@@ -90,11 +109,33 @@ def cached_onnx(weights: Path, camera: Shape) -> Path:
     return path
 
 
-def _destination(out: Path, format: str) -> Path:
+def export_shape(detector: Detector, sizes: Iterable[Shape]) -> Shape:
+    """The input of an export for frames of `sizes`."""
+    stride, (height, width) = stride_of(detector), input_shape(sizes, detector.imgsz)
+    return -(-height // stride) * stride, -(-width // stride) * stride
+
+
+def _require(format: str, precision: str) -> None:
+    if format not in ENDINGS:
+        raise CalfnetError(f"no format is named {format!r}. The choices are {', '.join(ENDINGS)}.")
+    require_runtime("torch" if format == "pt" else format, precision)
+
+
+def _as_stock(path: Path, detector: Detector, shape: Shape) -> Predictor:
+    """A checkpoint as Ultralytics' trainer has it: built anew from its YAML, and then filled."""
+    saved = torch.load(path, weights_only=False)["model"]  # It is the draft that was just written.
+    with torch.random.fork_rng(devices=[]):
+        network = DetectionModel(saved.yaml, verbose=False)
+    network.load(saved, verbose=False)
+    return replace(torch_predictor(replace(detector, network=network)), shape=shape)
+
+
+def destination(out: Path, format: str) -> Path:
+    """Where an export goes that was asked for at `out`."""
     out = out.resolve()
     if not out.name.endswith(ENDINGS[format]):
         out = out / f"model{ENDINGS[format]}" if out.is_dir() else Path(f"{out}{ENDINGS[format]}")
-    if out.is_dir() and {path.name for path in out.iterdir()} - OPENVINO_FILES:
+    if out.is_dir() and {path.name for path in out.iterdir()} - FOLDER_FILES:
         raise CalfnetError(f"{out} holds files that calfnet did not export. Choose another --out.")
     return out
 
@@ -104,22 +145,30 @@ def write_export(detector: Detector, export: Export, dataset: Dataset | None = N
 
     INT8 without a dataset is calibrated on noise, and is good only for timing.
     """
-    require_runtime(export.format, export.precision)
+    _require(export.format, export.precision)
     if export.format == "engine":
         export_engine(detector, export.path, export.shape, half=export.precision == "fp16")
+    elif export.format == "ncnn":
+        export_ncnn(detector, export.path, export.shape)
+    elif export.format == "pt":
+        trainable = dataset if dataset and dataset.split("train") else None
+        export_checkpoint(detector, export.path, _frames(detector, export.shape, trainable, 16))
     else:
-        frames = _calibration(detector, export.shape, dataset) if export.precision == "int8" else []
+        frames = _frames(detector, export.shape, dataset) if export.precision == "int8" else []
         write = export_onnx if export.format == "onnx" else export_openvino
         write(detector, export.path, export.shape, frames)
 
 
-def _calibration(detector: Detector, shape: Shape, dataset: Dataset | None) -> list[np.ndarray]:
+def _frames(
+    detector: Detector, shape: Shape, dataset: Dataset | None, count: int = CALIBRATION_IMAGES
+) -> list[np.ndarray]:
+    """Letterboxed training images, or else noise."""
     random = np.random.default_rng(0)
     if dataset is None:
         return [random.integers(0, 256, (*shape, 3), np.uint8)]
     if not (train := dataset.split("train")):
         raise CalfnetError("INT8 is calibrated on training images, and the data has none.")
-    chosen = [train[index] for index in random.permutation(len(train))[:CALIBRATION_IMAGES]]
+    chosen = [train[index] for index in random.permutation(len(train))[:count]]
     return list(Frames(chosen, detector.imgsz, shape).read(range(len(chosen))).numpy())
 
 
@@ -140,11 +189,11 @@ def _scored(export: Export, exported: Predictor, source: Predictor, dataset: Dat
 def _compared(export: Export, exported: Predictor, source: Predictor) -> Export:
     patches = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
     pattern = torch.nn.functional.interpolate(patches, export.shape)
-    expected, found = source.run(pattern), exported.run(pattern)
+    expected, found = source.run(pattern), exported.run(pattern).cpu()
     scale = expected.abs() + 1e-3
     scale[:, :4] += 1  # a pixel, for boxes near the origin
     difference = float(((found - expected).abs() / scale).max())
-    if not difference <= TOLERANCES[export.format]:
+    if not difference <= (ENGINE_TOLERANCE if export.format == "engine" else TOLERANCE):
         raise CalfnetError(
             f"the {export.format} export's outputs differ from its source's by up to "
             f"{difference:.1%}, so nothing was written. With --data, its accuracy decides."

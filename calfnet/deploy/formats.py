@@ -1,10 +1,12 @@
-"""Writing a detector as ONNX, OpenVINO or TensorRT, described as Ultralytics describes its own.
+"""Writing a detector for each runtime, described as Ultralytics describes its own exports.
 
-Each takes one image of a fixed shape, and gives what `Predictor.run` gives.
+All but the checkpoint take one image of a fixed shape, and give what `Predictor.run` gives.
 """
 
 import io
 import json
+import shutil
+import subprocess
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+import ultralytics
 from torch import Tensor, nn
 from ultralytics.utils import YAML
 from ultralytics.utils.export.engine import onnx2engine
@@ -22,7 +25,9 @@ from calfnet.data.letterbox import STRIDE, Shape
 from calfnet.deploy.lean import RAW_OUTPUTS
 from calfnet.deploy.quantisation import quantised
 from calfnet.deploy.runtimes import ON_THE_DEVICE, engine_description, optional
+from calfnet.deploy.stock import stock_network
 from calfnet.errors import CalfnetError
+from calfnet.evaluation.predictor import as_input
 from calfnet.files import replacing
 from calfnet.models.detector import Detector, facts_of, fused
 
@@ -68,6 +73,43 @@ def export_engine(detector: Detector, path: Path, shape: Shape, half: bool = Fal
         export_onnx(detector, source, shape)
         onnx2engine(str(source), path, quantize=16 if half else None, shape=(1, 3, *shape))
     YAML.save(engine_description(path), _description(detector, shape))
+
+
+def export_ncnn(detector: Detector, folder: Path, shape: Shape) -> None:
+    """Write ncnn's two files in float32, through its converter, pnnx."""
+    detector.require_yolo("exported")
+    network = fused(detector.network).float().requires_grad_(False)
+    head, images = network.model[-1], torch.zeros(1, 3, *shape)
+    head.export, head.format, head.shape = True, "ncnn", None
+    network(images)  # This caches the anchors.
+    with tempfile.TemporaryDirectory() as work, warnings.catch_warnings(action="ignore"):
+        torch.jit.trace(network, images, check_trace=False).save(f"{work}/model.pt")
+        # The program itself, since its Python wrapper leaves files in the working folder.
+        command = [optional("pnnx").EXEC_PATH, "model.pt", "fp16=0"]
+        command.append(f"inputshape=[1,3,{shape[0]},{shape[1]}]")
+        done = subprocess.run(command, cwd=work, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise CalfnetError(f"pnnx cannot convert this model: {done.stderr[-300:].strip()}")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ("model.ncnn.param", "model.ncnn.bin"):
+            shutil.copyfile(Path(work, name), folder / name)
+    YAML.save(folder / "metadata.yaml", _description(detector, shape))
+
+
+def export_checkpoint(detector: Detector, path: Path, frames: Sequence[np.ndarray]) -> None:
+    """Write a `.pt` of Ultralytics' stock layers. `frames` are like those that it will train on."""
+    network = stock_network(detector, as_input(torch.from_numpy(np.stack(frames))))
+    network.args = {"task": "detect", "imgsz": detector.imgsz}
+    checkpoint = {
+        "calfnet_format": FORMAT_VERSION,
+        "calfnet_source": json.dumps(facts_of(detector)),
+        "model": network,
+        "epoch": -1,
+        "train_args": network.args,
+        "version": ultralytics.__version__,
+    }
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save(checkpoint, file)
 
 
 class _Distances(nn.Module):
@@ -120,6 +162,11 @@ def _onnx_of(detector: Detector, shape: Shape) -> onnx.ModelProto:
     return model
 
 
+def stride_of(detector: Detector) -> int:
+    """What the sides of an export's input are multiples of."""
+    return max(STRIDE, int(detector.network.stride.max()))
+
+
 def _strides(detector: Detector) -> dict[str, list[int]]:
     return {"calfnet_strides": [int(stride) for stride in detector.network.stride]}
 
@@ -131,7 +178,7 @@ def _description(detector: Detector, shape: Shape) -> dict[str, Any]:
         "calfnet_format": FORMAT_VERSION,
         "calfnet_source": json.dumps(facts_of(detector)),
         "task": "detect",
-        "stride": STRIDE,
+        "stride": stride_of(detector),
         "batch": 1,
         "channels": 3,
         "imgsz": list(shape),

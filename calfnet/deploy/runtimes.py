@@ -229,20 +229,17 @@ def _open_ncnn(path: Path, threads: int, shape: Shape, outputs: Sequence[str]) -
     graph = next(path.glob("*.param")) if path.is_dir() else path
     net = ncnn.Net()
     net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
+    # Left alone, it turns to float16 where it can, which the export's check has not seen.
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
     if net.load_param(str(graph)) or net.load_model(str(graph.with_suffix(".bin"))):
         raise CalfnetError(f"{path} is no whole export. Make one with `calfnet export`.")
 
-    def extract(image: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
-        # It computes only the layers that lead to a name.
+    def whole(image: np.ndarray) -> np.ndarray:
         with net.create_extractor() as extractor:
             extractor.input(net.input_names()[0], ncnn.Mat(image[0]))
-            return [np.array(extractor.extract(name)[1])[None] for name in names]
+            return np.array(extractor.extract(net.output_names()[0])[1])[None]
 
-    output0 = net.output_names()[:1]
-    names = outputs if outputs == RAW_OUTPUTS else output0
-    return Graphs(
-        lambda image: extract(image, output0)[0], lambda frame: extract(_as_floats(frame), names)
-    )
+    return Graphs(whole, lambda frame: [whole(_as_floats(frame))])
 
 
 def _open_engine(path: Path, threads: int, shape: Shape, outputs: Sequence[str]) -> Graphs:

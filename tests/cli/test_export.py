@@ -33,3 +33,16 @@ def test_an_export_is_scored_then_timed(square_detector, squares, tmp_path, monk
 def test_a_frame_size_must_be_one():
     refused = calfnet("export best.safetensors --out pen --camera 1080p")
     assert (refused.exit_code, "1920x1080" in refused.stderr) == (2, True)
+
+
+def test_an_export_replaces_its_own_file_and_no_other(square_detector, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_detector(square_detector, Path("best.safetensors"))
+    Path("theirs.pt").write_text("a colleague's model")
+    assert calfnet("export best.safetensors --format pt --out theirs").exit_code == 1
+    assert Path("theirs.pt").read_text() == "a colleague's model"
+    for _ in range(2):
+        assert calfnet("export best.safetensors --format pt --out ours").exit_code == 0
+    assert "would overwrite" in calfnet("export ours.pt --format pt --out ours.pt").stderr
+    reopened = calfnet("export ours.pt --out again.onnx")
+    assert reopened.exit_code == 0, reopened.stderr

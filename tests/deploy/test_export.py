@@ -14,8 +14,10 @@ from calfnet.deploy.runtimes import open_predictor
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import detect, torch_predictor
 from calfnet.models.detector import new_detector
+from calfnet.models.provenance import trained_on
 
 KINDS = [("onnx", "fp32"), ("openvino", "fp32"), ("onnx", "int8"), ("openvino", "int8")]
+KINDS += [("ncnn", "fp32")]
 WITH_ULTRALYTICS_ALONE = """import json, sys
 sys.modules["calfnet"] = sys.modules["openvino_telemetry"] = None
 from ultralytics import YOLO
@@ -42,7 +44,7 @@ def test_exports_take_the_shape_of_the_data_and_keep_its_accuracy(exports):
 
 
 def test_int8_is_far_smaller_than_float(exports):
-    wide, narrow = ((export.path / "model.bin").stat().st_size for export in exports[1::2])
+    wide, narrow = ((export.path / "model.bin").stat().st_size for export in exports[1:4:2])
     assert narrow < 0.4 * wide
     assert exports[2].path.stat().st_size < 0.5 * exports[0].path.stat().st_size
 
@@ -53,7 +55,7 @@ def test_ultralytics_finds_the_same_named_boxes_without_calfnet(exports, square_
     answers = json.loads(subprocess.check_output(command).splitlines()[-1])
     (expected,) = detect(torch_predictor(square_detector), [read_image(image)])
     assert [tuple(names) for names, _ in answers] == [squares.classes] * len(KINDS)
-    for _, boxes in answers[:2]:
+    for _, boxes in (*answers[:2], answers[4]):
         np.testing.assert_allclose(boxes[:2], expected[:2], atol=1)
 
 
@@ -85,6 +87,12 @@ def test_int8_needs_training_images(square_detector, squares, tmp_path):
     for dataset in (None, replace(squares, samples=squares.split("val"))):
         with pytest.raises(CalfnetError, match="calibrated on training images"):
             checked_export(square_detector, "openvino", tmp_path, precision="int8", dataset=dataset)
+
+
+def test_no_score_comes_from_images_that_the_model_trained_on(square_detector, squares, tmp_path):
+    knowing = trained_on(square_detector, squares.split("val"))
+    with pytest.raises(CalfnetError, match="trained on them"):
+        checked_export(knowing, "onnx", tmp_path, dataset=squares)
 
 
 def test_a_folder_of_other_files_is_left_alone(square_detector, tmp_path):
