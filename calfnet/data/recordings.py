@@ -21,6 +21,7 @@ SAYS_VIDEO = re.compile(
     r"(?<![a-z])(vid(eo)?|clip|cam(era)?|frame|rec(ording)?|mp4|avi|mov|mkv)s?(?![a-z])|#ms$",
     re.IGNORECASE,
 )
+FURTHER = (-32, -16, -8, -4, 4, 8, 16, 32)  # Steps to the frames that a next one is compared with.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,25 @@ def find_recordings(samples: Sequence[Sample], thumbnails: Sequence[np.ndarray])
                 stills[name.rpartition("/")[0], origin(samples[index].name)].append(index)
             recordings += [Recording("/".join(filter(None, k)), c) for k, c in stills.items()]
     return sorted(recordings, key=lambda recording: recording.name)
+
+
+def follow_in_time(
+    frames: Sequence[int], positions: np.ndarray, thumbnails: Sequence[np.ndarray]
+) -> bool:
+    """Whether the frames at `positions` are more like their next frames than like further ones.
+
+    Stills from a fixed camera are all equally alike, and the next is the closer in half the cases.
+    """
+    wins = []
+    for position in positions[:: len(positions) // 128 + 1].tolist():
+        others = [position + step for step in (1, *FURTHER) if 0 <= position + step < len(frames)]
+        pictures = np.stack([thumbnails[frames[other]] for other in others])
+        own = np.broadcast_to(thumbnails[frames[position]], pictures.shape)
+        following, *further = correlation(own, pictures)
+        if further:
+            wins.append(np.mean(following > np.array(further)))
+    # By chance, a share of wins has a standard deviation of about a third.
+    return bool(wins) and bool(np.mean(wins) >= 0.5 + max(0.2, 0.9 / np.sqrt(len(wins))))
 
 
 def _place(name: str) -> str:

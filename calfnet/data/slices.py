@@ -12,12 +12,19 @@ OCCLUSION = ("light", "medium", "heavy")
 
 
 def estimate_lighting(pixels: np.ndarray) -> str:
-    """Night is dark, or colourless as under infrared lamps. Overexposed is partly burnt out."""
-    first, second, third = pixels.transpose(2, 0, 1).astype(np.int16)
-    if (np.maximum(np.maximum(first, second), third) >= 245).mean() >= 0.15:
+    """The lighting of a small picture in OpenCV's order of colours, blue first."""
+    blue, green, red = pixels.transpose(2, 0, 1).astype(np.int16)
+    # Under sodium and heat lamps, even what is white has little blue.
+    if np.percentile(blue, 99) < 0.4 * np.percentile(red, 99):
+        return "night"
+    if (pixels.max(2) >= 245).mean() >= 0.15:
         return "overexposed"
-    colour = (abs(first - second) + abs(second - third)).mean()
-    return "night" if pixels.mean() < 60 or colour < 3 else "day"
+    brightness = 0.114 * blue + 0.587 * green + 0.299 * red
+    is_infrared = (abs(blue - green) + abs(green - red)).mean() < 3
+    # By day a camera exposes for mid grey, and falls short only against a bright door or sky.
+    # Under lamps it falls short although little but the lamps is bright.
+    is_lamplit = brightness.mean() < 85 and np.percentile(brightness, 95) < 150
+    return "night" if brightness.mean() < 60 or is_infrared or is_lamplit else "day"
 
 
 def estimate_occlusion(boxes: Sequence[Box]) -> str:

@@ -3,15 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby, pairwise
+from statistics import mode
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from calfnet.data.balance import deal
+from calfnet.data.balance import assign_splits
 from calfnet.data.dataset import SPLITS, Dataset, Sample, Split
 from calfnet.data.problems import Problem
-from calfnet.data.recordings import find_recordings
+from calfnet.data.recordings import find_recordings, follow_in_time
+from calfnet.data.slices import LIGHTING
 from calfnet.data.twins import TwinFinder
 
 # Splits are numbers here. Where two must give up an image, the lower one does.
@@ -19,6 +22,8 @@ UNKNOWN, TRAIN, VAL, TEST = -1, 0, 1, 2
 WIDE_LEAK = 0.1  # Of the validation and test images; two are never a wide leak.
 SHORTEST_BLOCK = 10  # Fewer frames in a row are strays, not a block of time.
 BLOCKS = 7  # A seventh of a long recording is about a validation split's share.
+NOTABLE_LIGHTING = 0.05  # A rarer one counts only if it prevails in some recording.
+LEAST_TRAINED = 0.25  # Of the images in each lighting.
 
 
 def split_record(dataset: Dataset) -> dict[str, Split]:
@@ -41,7 +46,7 @@ class Splitter:
 
     def __init__(self, samples: Sequence[Sample], thumbnails: Sequence[np.ndarray]) -> None:
         self.problems: list[Problem] = []
-        self._samples = samples
+        self._samples, self._thumbnails = samples, thumbnails
         self._recordings = find_recordings(samples, thumbnails)
         self._recording_of = np.zeros(len(samples), int)
         for number, recording in enumerate(self._recordings):
@@ -86,21 +91,50 @@ class Splitter:
         for recording in self._recordings:
             if (earlier[recording.frames] == UNKNOWN).all():
                 earlier[recording.frames] = _numbers([record.get(recording.name)])
-        splits = self._made(np.where(supplied == UNKNOWN, earlier, supplied))
-        gaps = {index for index in self._gaps(splits) if supplied[index] == UNKNOWN}
-        said = len(self.problems)
-        left_out = gaps | self._leaking(splits, gaps)
-        if {TRAIN, VAL} <= set(np.delete(splits, list(left_out)).tolist()):
+        known = np.where(supplied == UNKNOWN, earlier, supplied)
+        said, usable = len(self.problems), None
+        for_training: set[int] = set()
+        for _ in range(1 + 2 * len(LIGHTING)):
+            splits = self._made(known, for_training)
+            gaps = {index for index in self._gaps(splits) if supplied[index] == UNKNOWN}
+            left_out = gaps | self._leaking(splits, gaps)
             if gaps:
-                self._note(
-                    "gaps", f"{len(gaps)} frames are left out as gaps between blocks of time"
-                )
-            return splits, left_out
-        del self.problems[said:]
+                message = f"{len(gaps)} frames are left out as gaps between blocks of time"
+                self._note("gaps", message)
+            notes, self.problems = self.problems[said:], self.problems[:said]
+            used = splits.copy()
+            used[list(left_out)] = UNKNOWN
+            if not (TRAIN in used and VAL in used):
+                break
+            usable = splits, left_out, notes
+            if (wanted := self._untrained(used, known)) <= for_training:
+                break
+            for_training |= wanted
+        if usable:
+            self.problems += usable[2]
+            return usable[:2]
         if (earlier != UNKNOWN).any():
             self._note("new split", "the earlier split leaves train or val empty, so was not kept")
             return self._completed(supplied, {})
         return np.full_like(splits, TRAIN), set()
+
+    @cached_property
+    def _lightings(self) -> np.ndarray:
+        """Which images have each lighting that is more than stray frames, if there are several."""
+        own = np.array([sample.lighting for sample in self._samples])
+        main = {mode(own[recording.frames]) for recording in self._recordings}
+        names = [n for n in LIGHTING if n in main or (own == n).mean() >= NOTABLE_LIGHTING]
+        return np.array(names if len(names) > 1 else [], str)[:, None] == own
+
+    def _untrained(self, used: np.ndarray, known: np.ndarray) -> set[int]:
+        """Of each lighting that train is short of, the held-out frames of one recording."""
+        wanted = set()
+        for has_it in self._lightings:
+            movable = np.flatnonzero(has_it & (used > TRAIN) & (known == UNKNOWN))
+            if (used[has_it] == TRAIN).mean() < LEAST_TRAINED and len(movable):
+                recordings = self._recording_of[movable]
+                wanted.update(movable[recordings == mode(recordings)].tolist())
+        return wanted
 
     def _mended(self, splits: np.ndarray) -> np.ndarray:
         """The supplied split with stray frames moved, or no split if it leaks widely."""
@@ -141,7 +175,10 @@ class Splitter:
         for recording in self._recordings:
             frames = [index for index in recording.frames if splits[index] != UNKNOWN]
             sizes = Counter(splits[frames].tolist())
-            if len(sizes) < 2 or not recording.certain:
+            if len(sizes) < 2:
+                continue
+            changes = np.flatnonzero(np.diff(splits[frames]))
+            if not (recording.certain or follow_in_time(frames, changes, self._thumbnails)):
                 continue
             runs = [list(run) for _, run in groupby(frames, splits.__getitem__)]
             if len(runs) == len(sizes) and len(frames) >= 2 * SHORTEST_BLOCK:
@@ -151,13 +188,15 @@ class Splitter:
                 if len(run) < SHORTEST_BLOCK and splits[run[0]] != main:
                     yield from ((index, main) for index in run)
 
-    def _made(self, known: np.ndarray) -> np.ndarray:
-        """`known`, completed: a group follows its known frames, and other groups are dealt."""
+    def _made(self, known: np.ndarray, for_training: set[int]) -> np.ndarray:
+        """`known`, completed: a group follows its known frames, and the others are assigned."""
         splits, free = known.copy(), []
         if UNKNOWN not in splits:
             return splits
         for frames in self._blocks(known):
             current = next((split for split in known[frames] if split != UNKNOWN), UNKNOWN)
+            if current == UNKNOWN and for_training.intersection(frames):
+                current = TRAIN
             if current == UNKNOWN:
                 free.append(frames)
             for index in frames:
@@ -166,7 +205,8 @@ class Splitter:
 
         def count(frames: Sequence[int] | np.ndarray) -> np.ndarray:
             labels = [box.label + 1 for index in frames for box in self._samples[index].boxes]
-            return np.bincount(np.array([0] * len(frames) + labels, int), minlength=width)
+            boxes = np.bincount(np.array([0] * len(frames) + labels, int), minlength=width)
+            return np.concatenate([boxes, self._lightings[:, frames].sum(1)])
 
         names = [self._recordings[self._recording_of[frames[0]]].name for frames in free]
         seen: Counter[str] = Counter()
@@ -174,25 +214,30 @@ class Splitter:
             names[position] += " " * seen[name]
             seen[name] += 1
         held = np.stack([count(np.flatnonzero(splits == split)) for split in (TRAIN, VAL, TEST)])
-        counts = np.array([count(frames) for frames in free]).reshape(-1, width)
-        for frames, split in zip(free, deal(names, counts, held), strict=True):
+        counts = np.array([count(frames) for frames in free]).reshape(-1, held.shape[1])
+        assigned = assign_splits(names, counts, held, len(self._lightings))
+        for frames, split in zip(free, assigned, strict=True):
             splits[frames] = split
         return splits
 
     def _blocks(self, known: np.ndarray) -> Iterator[list[int]]:
         """Whole groups where there are enough of them, and else blocks of time."""
-        groups = self._groups()
+        groups = self._groups
         shares = sorted((len(frames) / len(known) for frames in groups), reverse=True)
         too_few = shares[0] > 0.8 or sum(shares[2:]) < 0.05
+        long = len(known) / 3
+        if len(groups) < len(self._lightings) + 2:  # Train takes one group of each lighting.
+            too_few, long = True, min(long, len(known) / len(groups))
         for frames in groups:
             earlier = set(known[frames].tolist()) - {UNKNOWN}
-            if len(earlier) > 1 or (not earlier and too_few and len(frames) >= len(known) / 3):
+            if len(earlier) > 1 or (not earlier and too_few and len(frames) >= long):
                 yield from (
                     block.tolist() for block in np.array_split(frames, min(BLOCKS, len(frames)))
                 )
             else:
                 yield frames
 
+    @cached_property
     def _groups(self) -> list[list[int]]:
         """Recordings, joined where a quarter of the frames of one have twins in the other."""
         everything = np.arange(len(self._samples))

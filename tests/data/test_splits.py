@@ -126,6 +126,50 @@ def test_a_fixed_background_alone_makes_no_twins(tmp_path, animals):
     assert content(load_dataset(exports.ultralytics(tmp_path, items))) == truth(items)
 
 
+@pytest.mark.parametrize("name", ["{:05}.jpg", "IMG_{}.jpg", "{:03}_jpg.rf.5e1f.jpg"])
+def test_plainly_numbered_frames_that_were_split_at_random_are_split_again(tmp_path, name):
+    rng = np.random.default_rng(2)
+    floor, items = exports.scene(rng), []
+    for number in range(70):  # The animals move too fast to make twins, and a shadow slowly.
+        shaded = floor.copy()
+        shaded[:, number : number + 20] //= 2
+        split = SPLITS[rng.choice(3, p=[0.6, 0.2, 0.2])]
+        items.append(exports.still(rng, name.format(number), split, shaded))
+    checked = check(exports.ultralytics(tmp_path, items))
+    assert "leaks: 0 of its" in found(checked, "leaking split")[0].message
+    used = {sample.name.rpartition("/")[2]: sample.split for sample in checked.dataset.samples}
+    splits = [used.get(item.name) for item in items]
+    assert set(SPLITS) <= set(splits)
+    assert all(a == b or not (a and b) for a, b in pairwise(splits))
+
+
+def darkened(items):
+    return [replace(item, pixels=item.pixels // 4) for item in items]
+
+
+def lightings(dataset, split):
+    return {sample.lighting for sample in dataset.split(split)}
+
+
+@pytest.mark.parametrize(("days", "nights"), [(2, 1), (3, 1), (7, 1), (5, 2), (8, 3)])
+@pytest.mark.parametrize("first", [0, 20, 40])
+def test_a_new_split_gives_each_lighting_to_train_then_val_then_test(tmp_path, days, nights, first):
+    items = pens(range(first, first + days), 8) + darkened(pens(range(90, 90 + nights), 8))
+    dataset = check(exports.ultralytics(tmp_path, items)).dataset
+    assert all("night" in lightings(dataset, split) for split in SPLITS[:nights])
+    assert all("day" in lightings(dataset, split) for split in SPLITS[:2])
+
+
+def test_train_keeps_a_lighting_even_where_classes_would_be_better_balanced_without(tmp_path):
+    classes = list("abcdefgh")
+    items = [i for n in range(4) for i in footage(n, f"pen{n}", 8, classes[: 8 if n == 0 else 1])]
+    items += darkened(footage(9, "pen9", 8, classes))
+    before = check(exports.ultralytics(tmp_path, items, classes)).dataset
+    record = {"pen0_#": "train", "pen1_#": "train", "pen2_#": "val", "pen3_#": "test"}
+    for dataset in (before, check(tmp_path, record=record).dataset):
+        assert lightings(dataset, "train") == {"day", "night"}
+
+
 def test_a_supplied_split_by_time_is_kept(tmp_path):
     items = footage(0, "cam1", 40)
     for item in items[33:]:
@@ -142,7 +186,9 @@ def test_folders_that_each_number_from_one_are_not_one_recording(tmp_path):
 def test_the_same_folder_for_train_and_val_is_no_split(tmp_path):
     exports.ultralytics(tmp_path, pens(range(7)))
     save(tmp_path / "data.yaml", f"train: images/train\nval: images/train\nnames: {CLASSES}")
-    assert [len(load_dataset(tmp_path).split(split)) for split in SPLITS] == [30, 6, 6]
+    dataset = load_dataset(tmp_path)
+    assert [len(dataset.split(split)) for split in SPLITS] == [30, 6, 6]
+    assert {sample.supplied_split for sample in dataset.samples} == {"train"}
 
 
 def test_roboflows_augmented_copies_stay_together(tmp_path):
@@ -178,4 +224,4 @@ def test_a_video_in_which_nothing_moves_cannot_be_split(tmp_path):
     with pytest.raises(CalfnetError, match="too much alike"):
         load_dataset(tmp_path)
     whole = load_dataset(tmp_path, whole=True).split("test")
-    assert [(s.recording, s.supplied_split) for s in whole] == [("pen_#", "train")] * 30
+    assert [(s.recording, s.supplied_split) for s in whole] == [("pen_#", None)] * 30
