@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from calfnet.data.checking import Checked
     from calfnet.data.dataset import Split
 
-FORMATS = ("yolo", "voc", "coco", "cvat", "via")
+FORMATS = ("yolo", "voc", "coco", "cvat", "via", "via2", "labelme")
 
 
 @click.group(commands=[frames])

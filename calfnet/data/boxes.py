@@ -24,7 +24,7 @@ def place_boxes(
     (frame_width, frame_height), turned = _frame(export, entry, image)
     boxes: dict[Box, None] = {}
     for shape in entry.shapes:
-        name, left, top, right, bottom, line, _ = shape
+        name, left, top, right, bottom, line, *_ = shape
         if not name:
             export.error(entry, "unknown class", f"a box on {entry.name} has no class name", line)
         if (label := shape.label(labels)) is None:

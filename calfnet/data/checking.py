@@ -129,7 +129,12 @@ def _read(sources: Sequence[Path | Dataset], choices: Choices) -> list[Export]:
         _settle_unlabelled(export, choices)
         exports.append(export)
         # A zip often wraps its content in one more folder.
-        tables = [*export.folder.root.glob(TABLE_NAME), *export.folder.root.glob(f"*/{TABLE_NAME}")]
+        tables = [
+            file
+            for pattern in ("*.[cC][sS][vV]", "*/*.[cC][sS][vV]")
+            for file in export.folder.root.glob(pattern)
+            if file.name.lower() == TABLE_NAME
+        ]
         for table in tables if choices.table is None else []:
             export.problems += apply_table(table, export.folder, export.entries)
     if choices.table:
@@ -206,12 +211,13 @@ def _shortages(dataset: Dataset) -> Iterator[Problem]:
         elif absent:
             names = ", ".join(dataset.classes[label] for label in sorted(absent))
             yield Problem("note", f"class not in {split}", f"{split} has no box of {names}")
-    judged = {sample.lighting for sample in dataset.split("val")}
-    for lighting, count in Counter(sample.lighting for sample in dataset.samples).items():
-        if judged and lighting not in judged and count > NOTABLE_SHARE * len(dataset.samples):
-            message = (
-                f"val has none of the {count} {lighting} images, so no model is judged on them"
-            )
-            yield Problem(
-                "note", f"{lighting} not in val", f"{message}: label more such recordings"
-            )
+    lightings = Counter(sample.lighting for sample in dataset.samples)
+    for split, verb in ((SPLITS[0], "learns from"), (SPLITS[1], "is judged on")):
+        held = {sample.lighting for sample in dataset.split(split)}
+        for lighting, count in lightings.items():
+            if held and lighting not in held and count > NOTABLE_SHARE * len(dataset.samples):
+                message = (
+                    f"{split} has none of the {count} {lighting} images, so no model {verb} them: "
+                    "label more such recordings"
+                )
+                yield Problem("note", f"{lighting} not in {split}", message)

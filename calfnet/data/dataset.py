@@ -46,7 +46,8 @@ class Sample:
     """light, medium or heavy."""
     supplied_split: Split | None = None
     """Where its source put it, whatever calfnet made of that: train if it was listed for train at
-    all. A model that was trained elsewhere has probably seen those. No part of the version."""
+    all. A model that was trained elsewhere has probably seen those. None if the source holds
+    nothing out. It is no part of the version."""
 
     @property
     def size(self) -> tuple[int, int]:

@@ -1,18 +1,17 @@
 """The user's own table of images: a CSV that gives recordings, splits, lighting or occlusion."""
 
-import csv
-import io
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from calfnet.data.formats.export import Entry
-from calfnet.data.formats.folder import SPLIT_WORDS, Folder, normal
+from calfnet.data.formats.folder import SPLIT_WORDS, Folder
 from calfnet.data.problems import Problem
 from calfnet.data.slices import LIGHTING, OCCLUSION
-from calfnet.errors import CalfnetError
+from calfnet.errors import CalfnetError, nearest
 
 TABLE_NAME = "images.csv"
-IMAGE_COLUMNS = {"image", "file", "filename", "file name", "file_name"}
+REMARKS = ("", "note", "notes", "comment", "comments", "remark", "remarks")
 CHOICES = {"recording": None, "split": SPLIT_WORDS, "lighting": LIGHTING, "occlusion": OCCLUSION}
 
 
@@ -24,7 +23,12 @@ def apply_table(table: Path, folder: Folder, entries: Sequence[Entry]) -> list[P
     problems, matched = [], False
     for line, image, row in _rows(table):
         if (path := index.find_image(image, table)) is None:
-            message = f"no one labelled image is called {image!r}, so the row was not used"
+            if namesakes := index.named(image):
+                raise CalfnetError(
+                    f"{table.name} line {line}: {len(namesakes)} images are called {image!r}. "
+                    f"Give the folder too, as in {by_image[namesakes[0]].name}."
+                )
+            message = f"no labelled image is called {image!r}, so the row was not used"
             problems.append(Problem("note", "unused row", message, table.name, line))
             continue
         matched = True
@@ -50,24 +54,41 @@ def apply_table(table: Path, folder: Folder, entries: Sequence[Entry]) -> list[P
 
 
 def _rows(table: Path) -> Iterator[tuple[int, str, dict[str, str]]]:
-    """Each row's line, its image and its filled cells. Spreadsheets differ in their delimiter."""
-    text = Folder(table.parent).read_text(table)
-    for delimiter in ",;\t":
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
+    """Each row's line, its image and its filled cells."""
+    rows = Folder(table.parent).read_table(table, lambda cell: _column(cell) == "image")
+    if not rows:
+        raise CalfnetError(
+            f"{table.name} needs a header row with the column image and any of "
+            f"{', '.join(CHOICES)}."
         )
-        try:
-            rows = [(reader.line_num, list(map(normal, cells))) for cells in reader]
-        except csv.Error as error:
-            raise CalfnetError(f"{table.name} line {reader.line_num}: {error}.") from error
-        for position, (_, cells) in enumerate(rows):
-            header = ["image" if cell.lower() in IMAGE_COLUMNS else cell.lower() for cell in cells]
-            if "image" in header and CHOICES.keys() & header:
-                for line, values in rows[position + 1 :]:
-                    row = {k: value for k, value in zip(header, values, strict=False) if value}
-                    if values != cells and (known := {k: row[k] for k in CHOICES if k in row}):
-                        yield line, row.get("image", ""), known
-                return
-    raise CalfnetError(
-        f"{table.name} needs a header row with the column image and any of {', '.join(CHOICES)}."
-    )
+    (line, titles), *rows = rows
+    header = _header(f"{table.name} line {line}", titles)
+    for line, cells in rows:
+        if any(cells[len(header) :]):
+            raise CalfnetError(
+                f"{table.name} line {line} has more cells than the header. "
+                "Put quotes around a value that holds the delimiter."
+            )
+        row = {column: cell for column, cell in zip(header, cells, strict=False) if cell}
+        if cells != titles and (known := {k: row[k] for k in CHOICES if k in row}):
+            yield line, row.get("image", ""), known
+
+
+def _header(where: str, titles: Sequence[str]) -> list[str]:
+    """An unknown column may be a known one under another name, so it is never passed over."""
+    header, known = list(map(_column, titles)), ["image", *CHOICES]
+    for title, column in zip(titles, header, strict=True):
+        if column in known and header.count(column) > 1:
+            raise CalfnetError(f"{where}: two columns give the {column}. Keep one.")
+        if column not in (*known, *REMARKS) and not title.startswith("#"):
+            raise CalfnetError(
+                f"{where}: the column {title!r} is none of {', '.join(known)}"
+                f"{nearest(column, known)} Rename it, or start its name with # to leave it unread."
+            )
+    return header
+
+
+def _column(title: str) -> str:
+    """What a title such as `Recording ID` or `file_name` stands for."""
+    words = re.sub(r"[\s_-]*(id|name|path)$", "", title.lower()) or title.lower()
+    return "image" if words == "file" else words

@@ -218,14 +218,18 @@ def _manifest(dataset: Dataset) -> bytes:
 
 def _parse(store: Store, manifest: dict[str, Any], version: str) -> Dataset:
     images, supplied = home() / "cache" / "images", _supplied_splits(store, version)
+    if not supplied:  # The images' folders may still be named after their splits.
+        rows = manifest["samples"] + manifest["left_out"]
+        named = {row["digest"][:16]: split for row in rows if (split := split_above(row["name"]))}
+        supplied = named if set(named.values()) != {"train"} else {}
 
     def sample(row: dict[str, Any]) -> Sample:
         # Other tools, Ultralytics among them, know an image by its extension.
         path = images / row["digest"][:2] / (row["digest"] + Path(row["name"]).suffix.lower())
         boxes = tuple(Box(*box) for box in row.pop("boxes"))
-        # Without a record of the supplied split, the image's folder may still be named after it.
-        split = supplied.get(row["digest"][:16]) if supplied else split_above(row["name"])
-        return Sample(**row, path=path, boxes=boxes, supplied_split=split)
+        return Sample(
+            **row, path=path, boxes=boxes, supplied_split=supplied.get(row["digest"][:16])
+        )
 
     dataset = Dataset(
         classes=tuple(manifest["classes"]),

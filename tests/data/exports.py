@@ -194,7 +194,66 @@ def via(root, items, classes=CLASSES):
     return root
 
 
-WRITERS = [ultralytics, roboflow, labelimg, darknet, voc, coco, cvat, via]
+def via_project(root, items):
+    options = {"1": {"aname": "cow", "options": dict(enumerate(CLASSES))}}
+    project = {"attribute": options, "file": {}, "view": {}, "metadata": {}}
+    for number, item in enumerate(items):
+        save(root / item.split / item.name, item.pixels)
+        project["file"][number + 50] = {"fname": item.name}
+        project["view"][number] = {"fid_list": [number + 50]}
+        for name, x0, y0, x1, y1 in item.boxes:
+            region = {"xy": [2, x0, y0, x1 - x0, y1 - y0], "av": {"1": str(CLASSES.index(name))}}
+            project["metadata"][f"{number}_{x0}_{y0}"] = {"vid": str(number), **region}
+    save(root / "via_project.json", json.dumps(project))
+    return root
+
+
+def via2_regions(item):
+    return [
+        {
+            "shape_attributes": {"name": "rect", "x": x, "y": y, "width": x1 - x, "height": y1 - y},
+            "region_attributes": {"Behaviour": name, "ear tag": "2041"},
+        }
+        for name, x, y, x1, y1 in item.boxes
+    ]
+
+
+def via2_csv(root, items):
+    text = io.StringIO()
+    text.write("filename,file_size,file_attributes,region_count,region_id,")
+    text.write("region_shape_attributes,region_attributes\n")
+    for item in items:
+        save(root / item.split / item.name, item.pixels)
+        for number, region in enumerate(via2_regions(item) or [{1: {}, 2: {}}]):
+            cells = [item.name, 1, "{}", len(item.boxes), number, *map(json.dumps, region.values())]
+            csv.writer(text, lineterminator="\n").writerow(cells)
+    save(root / "via_export.csv", text.getvalue())
+    return root
+
+
+def via2_project(root, items):
+    images = {f"{i.name}1": {"filename": i.name, "regions": via2_regions(i)} for i in items}
+    for item in items:
+        save(root / item.split / item.name, item.pixels)
+    save(root / "via_project.json", json.dumps({"_via_settings": {}, "_via_img_metadata": images}))
+    return root
+
+
+def labelme(root, items):
+    for item in items:
+        save(root / item.split / item.name, item.pixels)
+        shapes = [
+            {"label": name, "points": [[x1, y0], [x0, y1]], "shape_type": "rectangle"}
+            for name, x0, y0, x1, y1 in item.boxes
+        ]
+        size = dict(zip(("imageWidth", "imageHeight"), item.size, strict=True))
+        content = {"shapes": shapes, "imagePath": "..\\old.jpg", "imageData": None, **size}
+        save(root / item.split / f"{stem(item)}.json", json.dumps(content, indent=1))
+    return root
+
+
+WRITERS = [ultralytics, roboflow, labelimg, darknet, voc, coco, cvat, labelme]
+WRITERS += [via, via_project, via2_csv, via2_project]
 
 
 def check(*sources, record=None, **choices):

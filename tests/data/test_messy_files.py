@@ -105,7 +105,9 @@ def test_polygons_are_boxed_and_empty_and_repeated_boxes_dropped(barn, items):
     [
         ("7 0.5 0.5 0.1 0.1", "class 7, but data.yaml names 3 classes"),
         ("0 0,5 0,5 0,1 0,1", "is not 'class x y width height'"),
-        ("0 0.5 0.5 0.1 0.1 0.93", "is not 'class x y width height'"),
+        ("0 0.5 0.5 0.1 0.1 0.93", "seems to hold a confidence"),
+        ("0 0.5 0.5 0.1 0.1 0.93 1", "seems to hold a confidence"),
+        ("0 0.5 0.5 0.1 0.1 0.5 0.5 2", "is not 'class x y width height'"),
         ("0 nan 0.5 0.1 0.1", "is not 'class x y width height'"),
         ("0 50 40 10 10", "shares, not pixels"),
         ("0 1.08 0.5 0.1 0.1", "lies outside"),

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from calfnet.data.dataset import Box
@@ -15,6 +16,28 @@ def test_lighting_is_recognised_in_the_synthetic_pen(tmp_path):
     assert [inspect(sample.path).lighting for sample in samples] == [s.lighting for s in samples]
 
 
+ACROSS = np.linspace(-1, 1, 96)[:, None]
+POOL = 0.35 + 0.4 * np.exp(-4 * ACROSS**2) + 2 * (abs(ACROSS) < 0.02)
+
+
+@pytest.mark.parametrize(
+    ("light", "expected"),
+    [
+        pytest.param(POOL * (1, 1.05, 0.85), "night", id="white lamp"),
+        pytest.param((0.3, 0.8, 1.3), "night", id="sodium lamp"),
+        pytest.param((0.3, 0.5, 2), "night", id="heat lamp"),
+        pytest.param(0.45 + 1.2 * (ACROSS > 0.8), "day", id="open door"),
+        pytest.param((0.6, 0.9, 1.1), "day", id="evening sun"),
+        pytest.param(0.75, "day", id="overcast"),
+    ],
+)
+def test_lamps_are_told_from_daylight(tmp_path, light, expected):
+    pixels = (exports.scene(np.random.default_rng(0)) * light).clip(0, 255).astype(np.uint8)
+    assert pixels.mean() > 60
+    save(tmp_path / "pen.png", pixels)
+    assert inspect(tmp_path / "pen.png").lighting == expected
+
+
 @pytest.mark.parametrize(("left", "expected"), [(95, "light"), (70, "medium"), (50, "heavy")])
 def test_occlusion_follows_the_most_covered_box(left, expected):
     assert estimate_occlusion([Box(0, 0, 0, 100, 10), Box(0, left, 0, 900, 90)]) == expected
@@ -25,7 +48,7 @@ def test_the_users_table_overrides_the_estimates(tmp_path, delimiter):
     exports.voc(tmp_path, stills())
     rows = [
         "\ufeffJune trial",
-        "Image,Notes,Lighting,Occlusion,Recording",
+        "File name,Notes,Lighting,Occlusion,Recording ID,#pen",
         "C:\\barn\\photo0x0.jpg,,Night ,heavy,Pen 1",
         ",,,,",
         "photo0x1,wet,,medium,Pen 1",
@@ -56,6 +79,10 @@ def test_a_lighting_that_validation_lacks_is_pointed_out(tmp_path):
             "image,split\nphoto0x0.jpg,val\nphoto0x0.jpg,test",
             "line 3: .* an earlier row says 'val'",
         ),
+        ("image,lighting,video\nphoto0x0.jpg,day,1", "the column 'video' is none of"),
+        ("image,lighting,oclusion\nphoto0x0.jpg,day,", "did you mean 'occlusion'"),
+        ("image,split,Split\nphoto0x0.jpg,val,test", "two columns give the split"),
+        ("image,recording\nphoto0x0.jpg,pen 1, June", "line 2 has more cells"),
         ("photo0x0.jpg,day", "needs a header row"),
         ("image,lighting\nother.jpg,day", "no row names an image"),
     ],
@@ -64,3 +91,11 @@ def test_a_table_that_cannot_be_followed_is_refused(tmp_path, table, message):
     save(exports.voc(tmp_path, stills()) / "images.csv", table)
     with pytest.raises(CalfnetError, match=message):
         load_dataset(tmp_path)
+
+
+def test_a_row_that_fits_several_images_is_refused(tmp_path):
+    for pen in (1, 2):
+        exports.labelimg(tmp_path / f"pen{pen}", exports.footage(pen, "frame", 2))
+    save(tmp_path / "Images.CSV", "image,lighting\nframe_0000.jpg,night")
+    with pytest.raises(CalfnetError, match=r"2 images are called .* as in pen1/train/frame_0000"):
+        check(tmp_path)

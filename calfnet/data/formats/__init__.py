@@ -3,15 +3,23 @@
 from pathlib import Path
 
 from calfnet.data.archives import unpack
-from calfnet.data.formats import coco, cvat, data_yaml, via, voc, yolo
+from calfnet.data.formats import coco, cvat, data_yaml, labelme, via, via2, voc, yolo
 from calfnet.data.formats.export import Export
 from calfnet.data.formats.folder import ROLE_FOLDERS, Folder, with_suffix
 from calfnet.errors import CalfnetError
 
 # Each has `label_files(folder)`, the files in its format, and `read(folder, files)`.
-READERS = {"yolo": yolo, "voc": voc, "coco": coco, "cvat": cvat, "via": via}
-ONE_FILE_FORMATS = {".json": coco, ".xml": cvat, ".csv": via}
-SUPPORTED = "calfnet reads YOLO, Pascal VOC, COCO, CVAT XML and VIA CSV"
+READERS = {
+    "yolo": yolo,
+    "voc": voc,
+    "coco": coco,
+    "cvat": cvat,
+    "via": via,
+    "via2": via2,
+    "labelme": labelme,
+}
+ONE_FILE_FORMATS = ("coco", "cvat", "via", "via2")
+SUPPORTED = "calfnet reads YOLO, Pascal VOC, COCO, CVAT XML, VIA and LabelMe"
 
 
 def read_export(source: Path, label_format: str | None = None, prefix: str = "") -> Export:
@@ -22,22 +30,23 @@ def read_export(source: Path, label_format: str | None = None, prefix: str = "")
     if not source.exists():
         raise CalfnetError(f"{source} does not exist.")
     source, suffix = source.absolute(), source.suffix.lower()
+    alone = Folder(source.parent, prefix, [source])
     if source.is_dir() or suffix == ".zip":
         folder = Folder(source if source.is_dir() else unpack(source), prefix)
         label_format, files = _recognise(folder, source, label_format)
         export = READERS[label_format].read(folder, files)
     elif suffix in (".yaml", ".yml"):
         export = yolo.read_settings(Folder(source.parent, prefix), source)
-    elif suffix in ONE_FILE_FORMATS and Folder(source.parent).xml_root(source) != "annotation":
+    elif whole := [name for name in ONE_FILE_FORMATS if READERS[name].label_files(alone)]:
         root = source.parents[source.parent.name.lower() in ROLE_FOLDERS]
-        export = ONE_FILE_FORMATS[suffix].read(Folder(root, prefix), [source])
+        export = READERS[whole[0]].read(Folder(root, prefix), [source])
         export.unlabelled.clear()  # The file is the whole dataset, whatever lies beside it.
     else:
         raise CalfnetError(
-            f"{source} is not a folder, a zip or a data.yaml. "
+            f"{source} is not a folder, a zip, a data.yaml or one COCO, CVAT or VIA file. "
             "Name the folder that holds the images and their labels."
         )
-    export.merge_repeats()
+    export.finish()
     return export
 
 

@@ -1,32 +1,29 @@
-"""COCO JSON, as CVAT, Roboflow and Label Studio write it."""
+"""COCO JSON, as CVAT, Roboflow, Label Studio and VIA write it."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from calfnet.data.formats.export import Entry, Export, enclose, stated_size, turned_corners
-from calfnet.data.formats.folder import Folder, normal, split_in_name, with_suffix
+from calfnet.data.formats.export import MALFORMED, Entry, Export, stated_size
+from calfnet.data.formats.folder import Folder, normal, split_in_name
+from calfnet.data.formats.shapes import enclose, turned_corners
 from calfnet.errors import CalfnetError
 
-MARKS = re.compile(rb'"(categories|file_name)"\s*:')
+# Categories alone are no mark: Label Studio lists them in a notes.json beside YOLO labels.
+MARKS = re.compile(rb'"(category_id|file_name)"\s*:')
 
 
 def label_files(folder: Folder) -> list[Path]:
-    files = [f for f in with_suffix(folder.files, ".json") if not f.name.startswith("captions_")]
-    return [file for file in files if MARKS.search(folder.read_plain(file))]
+    return [f for f in folder.marked(MARKS, ".json") if not f.name.startswith("captions_")]
 
 
 def read(folder: Folder, files: Sequence[Path]) -> Export:
     export = Export(folder)
     for file in files:
         try:
-            _read_file(export, file, json.loads(folder.read_text(file)))
-        except json.JSONDecodeError as error:
-            where = f"{folder.name(file)} line {error.lineno}"
-            raise CalfnetError(f"{where}: not valid JSON: {error.msg}.") from error
-        except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            _read_file(export, file, folder.read_json(file))
+        except MALFORMED as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise CalfnetError(
                 f"{folder.name(file)} is not a COCO file of images, annotations and categories: "
@@ -78,15 +75,17 @@ def _read_annotation(
         export.error(entry, "unknown class", message)
         return
     try:
-        if annotation.get("bbox"):
-            left, top, width, height = map(float, annotation["bbox"])
+        box, parts = annotation.get("bbox") or [], annotation.get("segmentation")
+        if any(box) or not parts:  # Some tools write a box of zeros beside a polygon.
+            left, top, width, height = map(float, box)
             degrees = float((annotation.get("attributes") or {}).get("rotation", 0))  # From CVAT.
             points = turned_corners(left, top, left + width, top + height, degrees)
         else:
-            points = [float(value) for part in annotation["segmentation"] for value in part]
+            parts = parts if isinstance(parts[0], list) else [parts]  # VIA writes one flat list.
+            points = [float(value) for part in parts for value in part]
             export.note(entry, "polygon", f"{what} is a polygon, taken as the box around it")
         entry.shapes.append(enclose(name, points, None))
-    except (KeyError, TypeError, ValueError):
+    except MALFORMED:
         export.error(entry, "bad row", f"{what} needs a bbox of x, y, width and height")
     if annotation.get("iscrowd") == 1:
         export.note(entry, "crowd", f"{what} is marked iscrowd, and was kept as one box")

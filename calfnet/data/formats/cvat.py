@@ -1,13 +1,12 @@
 """CVAT XML 1.1, for images and for video, from a job, a task or a project."""
 
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from lxml import etree
 
-from calfnet.data.formats.export import Entry, Export, enclose, stated_size, turned_corners
+from calfnet.data.formats.export import Entry, Export, stated_size
 from calfnet.data.formats.folder import (
     IMAGE_SUFFIXES,
     Folder,
@@ -16,6 +15,7 @@ from calfnet.data.formats.folder import (
     split_named,
     with_suffix,
 )
+from calfnet.data.formats.shapes import ellipse_corners, enclose, turned_corners
 from calfnet.errors import CalfnetError
 
 VIDEO_FRAME = re.compile(r"frame_\d{6,}(\.\w+)?")
@@ -114,7 +114,9 @@ def _read_shape(export: Export, entry: Entry, shape: etree._Element, label: str)
     try:
         points = _outline(shape)
         if points is not None:
-            entry.shapes.append(enclose(normal(label), points, shape.sourceline))
+            group = shape.get("group_id") if shape.tag in ("polygon", "mask") else None
+            box = enclose(normal(label), points, shape.sourceline)
+            entry.shapes.append(box._replace(group=None if group == "0" else group))
     except ValueError:
         message = f"a <{shape.tag}> lacks a coordinate, or has one that is not a number"
         export.error(entry, "bad row", message, shape.sourceline)
@@ -145,12 +147,7 @@ def _outline(shape: etree._Element) -> list[float] | None:
             return [left, top, left + width, top + height]
         case "ellipse":
             x, y, across, down = numbers("cx", "cy", "rx", "ry")
-            cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-            across, down = (
-                math.hypot(across * cos, down * sin),
-                math.hypot(across * sin, down * cos),
-            )
-            return [x - across, y - down, x + across, y + down]
+            return ellipse_corners(x, y, across, down, degrees)
         case "cuboid":
             corners = ("tl1", "tr1", "bl1", "br1", "tl2", "tr2", "bl2", "br2")
             return numbers(*(axis + corner for corner in corners for axis in "xy"))

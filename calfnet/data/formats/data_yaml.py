@@ -23,8 +23,7 @@ from calfnet.yaml_files import read_yaml
 
 def settings_files(folder: Folder) -> list[Path]:
     """The YAML files that name classes."""
-    files = with_suffix(folder.files, ".yaml", ".yml")
-    return [file for file in files if re.search(rb"\bnames['\"]?\s*:", folder.read_plain(file))]
+    return folder.marked(re.compile(rb"\bnames['\"]?\s*:"), ".yaml", ".yml")
 
 
 def class_names(folder: Folder, file: Path, settings: dict[str, Any]) -> list[str]:

@@ -1,52 +1,19 @@
 """Labels as a tool wrote them, before any image has been opened."""
 
-import cmath
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.parse import unquote
 
 from calfnet.data.dataset import SPLITS, Split
 from calfnet.data.formats.folder import Folder
+from calfnet.data.formats.shapes import Shape, join_parts
 from calfnet.data.problems import Problem
+from calfnet.errors import CalfnetError
 
-
-class Shape(NamedTuple):
-    """A box that still has its class's name and its place in the label file."""
-
-    name: str
-    left: float
-    top: float
-    right: float
-    bottom: float
-    line: int | None = None
-    others: tuple[str, ...] = ()
-    """Its further labels, of which the first stands in if `name` is dropped."""
-
-    def label(self, labels: Mapping[str, int]) -> int | None:
-        return next((labels[name] for name in (self.name, *self.others) if name in labels), None)
-
-
-def turned_corners(
-    left: float, top: float, right: float, bottom: float, degrees: float
-) -> list[float]:
-    """x, y, x, y... of a box that is turned about its centre."""
-    if not degrees:
-        return [left, top, right, bottom]
-    centre, turn = complex(left + right, top + bottom) / 2, cmath.rect(1, math.radians(degrees))
-    corners = [
-        centre + (complex(x, y) - centre) * turn for x in (left, right) for y in (top, bottom)
-    ]
-    return [value for corner in corners for value in (corner.real, corner.imag)]
-
-
-def enclose(name: str, points: Sequence[float], line: int | None) -> Shape:
-    """The box around x, y, x, y... Raises ValueError for anything else."""
-    if len(points) % 2 or not all(map(math.isfinite, points)):
-        raise ValueError(points)
-    xs, ys = points[::2], points[1::2]
-    return Shape(name, min(xs), min(ys), max(xs), max(ys), line)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+"""What a reader meets in JSON of another structure than it expects."""
 
 
 def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
@@ -86,8 +53,8 @@ class Export:
     unlabelled: list[Entry] = field(default_factory=list)
     """Images that no label file mentions: perhaps an empty pen, perhaps forgotten."""
     problems: list[Problem] = field(default_factory=list)
-    listed_for_train: set[Path] = field(default_factory=set)
-    """Some of these are listed for a later split too, and are kept for that."""
+    listed: dict[Split, set[Path]] = field(default_factory=lambda: {s: set() for s in SPLITS})
+    """The images that the source gives each split. One image may be in several."""
 
     def entry(self, image: Path, label_file: Path, split: Split | None = None) -> Entry:
         """Add an image, in `split` or else the split that its folder is named after."""
@@ -101,7 +68,10 @@ class Export:
         self, written: str, label_file: Path, line: int | None, split: Split | None
     ) -> Entry:
         """Add the image that a label file names. A missing one is an error."""
-        image = self.folder.find_image(written, label_file, split)
+        # Label Studio writes addresses, such as /data/local-files/?d=pen%201.jpg.
+        spellings = (written, unquote(written.rpartition("?d=")[2]))
+        found = (self.folder.find_image(name, label_file, split) for name in spellings)
+        image = next(filter(None, found), None)
         entry = self.entry(image or self.folder.root / written, label_file, split)
         if image is None:
             message = f"labels {written!r}, but the folder has no one image of that name"
@@ -127,12 +97,13 @@ class Export:
         mentioned = {entry.image for entry in self.entries}
         self._add_unlabelled((i for i in self.folder.images if i not in mentioned), {})
 
-    def merge_repeats(self) -> None:
-        """Keep one entry for an image that several label files describe in the same way."""
+    def finish(self) -> None:
+        """Keep one entry for an image that several files describe alike, and one box an object."""
         kept: dict[Path, Entry] = {}
         for entry in self.entries:
-            if entry.split == "train":
-                self.listed_for_train.add(entry.image)
+            entry.shapes = join_parts(entry.shapes)
+            if entry.split:
+                self.listed[entry.split].add(entry.image)
             if (first := kept.setdefault(entry.image, entry)) is entry:
                 continue
             if sorted(s[:5] for s in first.shapes) != sorted(s[:5] for s in entry.shapes):
@@ -146,12 +117,19 @@ class Export:
             )
             first.faulty |= entry.faulty
         self.entries = list(kept.values())
-        for entry in self.entries + self.unlabelled:
-            entry.supplied_split = "train" if entry.image in self.listed_for_train else entry.split
+        if self.listed["val"] or self.listed["test"]:  # Tools without splits call everything train.
+            for entry in self.entries + self.unlabelled:
+                is_trained_on = entry.image in self.listed["train"]
+                entry.supplied_split = "train" if is_trained_on else entry.split
 
     def error(self, entry: Entry, kind: str, message: str, line: int | None = None) -> None:
         entry.faulty = True
         self.problems.append(Problem("error", kind, message, entry.label_file, line, entry.name))
+
+    def unreadable(self, entry: Entry, error: CalfnetError) -> None:
+        """An image's own label file could not be read."""
+        reason = str(error).removeprefix(entry.label_file).strip(" .")
+        self.error(entry, "unreadable labels", reason)
 
     def note(self, entry: Entry, kind: str, message: str, line: int | None = None) -> None:
         self.problems.append(Problem("note", kind, message, entry.label_file, line, entry.name))

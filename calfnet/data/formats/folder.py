@@ -1,13 +1,17 @@
 """The files of an export: listing them, reading them and matching labels to images."""
 
+import csv
+import io
+import json
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from lxml import etree
 
@@ -125,6 +129,10 @@ class Folder:
         """Bytes to recognise a format by. UTF-16 must be recognised too, to be refused by name."""
         return self.read_bytes(file).replace(b"\0", b"")
 
+    def marked(self, marks: re.Pattern[bytes], *suffixes: str) -> list[Path]:
+        """The files with one of these suffixes in which `marks` is found."""
+        return [f for f in with_suffix(self.files, *suffixes) if marks.search(self.read_plain(f))]
+
     def xml_root(self, file: Path) -> str | None:
         """`annotation` for Pascal VOC and `annotations` for CVAT, even in a damaged file."""
         found = re.search(rb"<(annotations?)[\s>/]", self.read_plain(file))
@@ -143,6 +151,33 @@ class Folder:
         """The lines that are not blank, each after its number."""
         lines = enumerate(map(normal, self.read_text(file).splitlines()), 1)
         return [(number, line) for number, line in lines if line]
+
+    def read_table(self, file: Path, heads: Callable[[str], bool]) -> list[tuple[int, list[str]]]:
+        """A CSV's filled rows, each after its line, from the first with a cell that `heads` it.
+
+        Spreadsheets differ in their delimiter. The one that gives such a header is taken.
+        """
+        text, fault = self.read_text(file), None
+        for delimiter in ",;\t|":
+            lines = io.StringIO(text, newline="")
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            try:
+                rows = [(reader.line_num, list(map(normal, cells))) for cells in reader]
+            except csv.Error as error:
+                fault = CalfnetError(f"{self.name(file)} line {reader.line_num}: {error}.")
+                continue
+            for position, (_, cells) in enumerate(rows):
+                if sum(map(bool, cells)) > 1 and any(map(heads, cells)):
+                    return [row for row in rows[position:] if any(row[1])]
+        if fault:
+            raise fault
+        return []
+
+    def read_json(self, file: Path) -> Any:
+        try:
+            return json.loads(self.read_text(file))
+        except (ValueError, RecursionError) as error:
+            raise CalfnetError(f"{self.name(file)} is not valid JSON: {error}.") from error
 
     def read_xml(self, file: Path) -> etree._Element:
         """Raises `etree.XMLSyntaxError`. Entities stay unexpanded."""
@@ -177,13 +212,16 @@ class Folder:
         *folders, name = (part.casefold() for part in self._parts(file))
         return (*(part for part in folders if part not in ROLE_FOLDERS), name.rpartition(".")[0])
 
+    def named(self, written: str) -> list[Path]:
+        """The images, in any folder, that have the name at the end of `written`."""
+        return self._by_name.get(PureWindowsPath(normal(written).casefold()).name, [])
+
     def find_image(self, written: str, near: Path, split: Split | None = None) -> Path | None:
         """The image that the label file `near` calls `written`, if just one fits best.
 
         Tools write the path of the machine they ran on, so its end counts and its start does not.
         """
-        parts = PureWindowsPath(normal(written).casefold()).parts
-        namesakes = self._by_name.get(parts[-1], []) if parts else []
+        parts, namesakes = PureWindowsPath(normal(written).casefold()).parts, self.named(written)
         if len(namesakes) < 2:
             return namesakes[0] if namesakes else None
         if len(namesakes) > 8:  # Every video has a frame 1; ranking them all would be quadratic.

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from calfnet.data.dataset import Dataset
-from calfnet.data.formats.export import Entry, Export, Shape
+from calfnet.data.formats.export import Entry, Export
 from calfnet.data.formats.folder import Folder
+from calfnet.data.formats.shapes import Shape
 
 
 def as_export(dataset: Dataset) -> Export:

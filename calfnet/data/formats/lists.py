@@ -1,4 +1,4 @@
-"""The text lists that come with YOLO and VOC exports: class names, and images by split."""
+"""The text lists that come with YOLO, VOC and LabelMe: class names, and images by split."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +17,20 @@ def class_lists(folder: Folder) -> list[Path]:
         for file in folder.files
         if file.name.lower() in CLASS_LISTS or file.suffix.lower() in (".names", ".labels")
     ]
+
+
+def name_classes(export: Export) -> None:
+    """In the order of a list of classes, if there is one, else of the alphabet."""
+    folder = export.folder
+    listed = [line for file in class_lists(folder) for _, line in folder.read_lines(file)]
+    first_use = {
+        shape.name: (e, shape.line) for e in reversed(export.entries) for shape in e.shapes
+    }
+    unlisted = sorted(first_use.keys() - set(listed))
+    export.classes = [name for name in listed if name in first_use] + unlisted
+    for name in unlisted if listed else []:
+        entry, line = first_use[name]
+        export.note(entry, "unlisted class", f"class {name!r} is not in the list of classes", line)
 
 
 def split_lists(folder: Folder) -> list[Path]:
@@ -57,9 +71,9 @@ def one_split_each(export: Export, members: Mapping[Split, Sequence[Path]]) -> d
 
     When that would empty train, as `train: images` with `val: images` does, there is no split.
     """
-    export.listed_for_train.update(members["train"])
     splits = {image: split for split in SPLITS for image in members[split]}
     for split in SPLITS:
+        export.listed[split].update(members[split])
         for image in (image for image in members[split] if splits[image] != split):
             message = f"listed for both {split} and {splits[image]}, so not used for {split}"
             export.problems.append(

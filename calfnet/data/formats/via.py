@@ -1,4 +1,4 @@
-"""The CSV export of VGG Image Annotator 3, in which CBVD-5 is published.
+"""VGG Image Annotator 3: the CSV export, in which CBVD-5 is published, and the saved project.
 
 A box there may have several labels, and a detector's box has one. It takes the label that comes
 last in the file's list of options: CBVD-5 lists postures first, then the activities done in them.
@@ -11,97 +11,141 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from calfnet.data.formats.export import Entry, Export, enclose
-from calfnet.data.formats.folder import Folder, normal, split_in_name, with_suffix
+from calfnet.data.formats.export import MALFORMED, Entry, Export
+from calfnet.data.formats.folder import Folder, normal, split_in_name
+from calfnet.data.formats.shapes import ellipse_corners, enclose
 from calfnet.errors import CalfnetError
 
-MARKS = re.compile(rb"VGG Image Annotator|spatial_coordinates")
-RECTANGLE, POLYGON = 2, 7
+CSV_MARKS = re.compile(rb"VGG Image Annotator|spatial_coordinates")
+JSON_MARKS = re.compile(rb'"fid_list"\s*:')
+RECTANGLE, CIRCLE, ELLIPSE, POLYGON, EXTREME_RECTANGLE, EXTREME_CIRCLE = 2, 3, 4, 7, 8, 9
 Options = dict[tuple[str, str], str]
+"""The class name of each attribute and option."""
 
 
 def label_files(folder: Folder) -> list[Path]:
-    files = with_suffix(folder.files, ".csv")
-    return [file for file in files if MARKS.search(folder.read_plain(file))]
+    return folder.marked(CSV_MARKS, ".csv") + folder.marked(JSON_MARKS, ".json")
 
 
 def read(folder: Folder, files: Sequence[Path]) -> Export:
     export = Export(folder)
     for file in files:
-        lines = folder.read_lines(file)
-        options, columns = _header(folder.name(file), lines)
-        export.classes += options.values()
-        entries: dict[str, Entry] = {}
-        for number, line in lines:
-            if line.lstrip('"').startswith("#") or not line.strip(',"'):
-                continue
-            try:
-                row = dict(
-                    zip(columns, next(csv.reader([line], skipinitialspace=True)), strict=False)
-                )
-                (image,) = json.loads(row["file_list"])
-                if image not in entries:
-                    entries[image] = export.named_entry(
-                        str(image), file, number, split_in_name(file)
-                    )
-            except (KeyError, TypeError, ValueError, csv.Error) as error:
-                # Its image is not known, so no image could be left out in its place.
-                raise CalfnetError(
-                    f"{folder.name(file)} line {number}: expected {','.join(columns)} with one "
-                    "file in file_list. Use the file as VIA exported it, with commas."
-                ) from error
-            try:
-                _read_row(export, entries[image], row, options, number)
-            except (KeyError, TypeError, ValueError, AttributeError):
-                message = "spatial_coordinates or metadata are not as VIA writes them"
-                export.error(entries[image], "bad row", message, number)
+        (_read_csv if file.suffix.lower() == ".csv" else _read_project)(export, file)
     export.add_unmentioned()
     return export
 
 
+def _read_csv(export: Export, file: Path) -> None:
+    folder = export.folder
+    lines = folder.read_lines(file)
+    options, columns = _header(folder.name(file), lines)
+    export.classes += options.values()
+    entries: dict[str, Entry] = {}
+    for number, line in lines:
+        if line.lstrip('"').startswith("#") or not line.strip(',"'):
+            continue
+        try:
+            row = dict(zip(columns, next(csv.reader([line], skipinitialspace=True)), strict=False))
+            (image,) = json.loads(row["file_list"])
+            if image not in entries:
+                entries[image] = export.named_entry(str(image), file, number, split_in_name(file))
+        except (*MALFORMED, csv.Error) as error:
+            # Its image is not known, so no image could be left out in its place.
+            raise CalfnetError(
+                f"{folder.name(file)} line {number}: expected {','.join(columns)} with one "
+                "file in file_list. Use the file as VIA exported it, with commas."
+            ) from error
+        try:
+            shape, values = json.loads(row["spatial_coordinates"]), json.loads(row["metadata"])
+            _read_region(export, entries[image], shape, values, options, number)
+        except MALFORMED:
+            message = "spatial_coordinates or metadata are not as VIA writes them"
+            export.error(entries[image], "bad row", message, number)
+
+
 def _header(name: str, lines: list[tuple[int, str]]) -> tuple[Options, list[str]]:
-    """The class name of each attribute and option, and the columns."""
+    """The options, and the columns."""
     comments = {m[1]: m[2] for _, line in lines if (m := re.match(r"# (\w+) = (.*)", line))}
     try:
-        options = {
-            (key, option): normal(label)
-            for key, attribute in json.loads(comments["ATTRIBUTE"]).items()
-            for option, label in attribute.get("options", {}).items()
-        }
+        options = _options(json.loads(comments["ATTRIBUTE"]))
         return options, [column.strip() for column in comments["CSV_HEADER"].split(",")]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except MALFORMED as error:
         raise CalfnetError(
             f"{name}: its '# ATTRIBUTE =' or '# CSV_HEADER =' line is missing or was altered, as "
             "a spreadsheet does. Use the file as VIA exported it."
         ) from error
 
 
-def _read_row(
-    export: Export, entry: Entry, row: dict[str, Any], options: Options, line: int
+def _read_project(export: Export, file: Path) -> None:
+    project, entries = export.folder.read_json(file), {}
+    try:
+        options = _options(project["attribute"])
+        export.classes += options.values()
+        for region in project["metadata"].values():
+            (key,) = map(str, project["view"][str(region["vid"])]["fid_list"])
+            if key not in entries:
+                image = project["file"][key]["fname"]
+                entries[key] = export.named_entry(image, file, None, split_in_name(file))
+            _read_region(export, entries[key], region["xy"], region["av"], options, None)
+    except MALFORMED as error:
+        raise CalfnetError(
+            f"{export.folder.name(file)} is not a VIA 3 project with one image in each view."
+        ) from error
+
+
+def _options(attributes: dict[str, Any]) -> Options:
+    return {
+        (key, option): normal(label)
+        for key, attribute in attributes.items()
+        for option, label in attribute.get("options", {}).items()
+    }
+
+
+def _read_region(
+    export: Export,
+    entry: Entry,
+    coordinates: list[Any],
+    values: dict[str, Any],
+    options: Options,
+    line: int | None,
 ) -> None:
-    kind, *points = json.loads(row["spatial_coordinates"]) or [None]
-    if kind not in (RECTANGLE, POLYGON):
-        export.note(entry, "not a box", "neither a rectangle nor a polygon, and not used", line)
+    kind, *numbers = coordinates or [None]
+    if (points := _outline(kind, list(map(float, numbers)))) is None:
+        export.note(entry, "not a box", "a point, a line or a tag, and not used", line)
         return
-    if kind == RECTANGLE:
-        left, top, width, height = map(float, points)
-        points = [left, top, left + width, top + height]
-    else:
-        export.note(entry, "polygon", "a polygon, taken as the box around it", line)
+    if kind not in (RECTANGLE, EXTREME_RECTANGLE):
+        export.note(entry, "polygon", "an outline, taken as the box around it", line)
     with_options = {key for key, _ in options}
     ticked = {
         (key, option.strip())
-        for key, value in json.loads(row["metadata"]).items()
+        for key, value in values.items()
         for option in str(value).split(",")
         if key in with_options and option.strip()
     }
     if unknown := ticked - options.keys():
-        message = f"option {min(unknown)[1]} is not in the '# ATTRIBUTE' line"
+        message = f"option {min(unknown)[1]} is not among the file's attributes"
         export.error(entry, "unknown class", message, line)
         return
     name, *others = [options[key] for key in reversed(options) if key in ticked] or [""]
     if others:
         message = f"labelled {', '.join(reversed(others))} and {name}; the last that is kept counts"
         export.note(entry, "several labels", message, line)
-    shape = enclose(name, list(map(float, points)), line)
-    entry.shapes.append(shape._replace(others=tuple(others)))
+    entry.shapes.append(enclose(name, points, line)._replace(others=tuple(others)))
+
+
+def _outline(kind: int | None, numbers: list[float]) -> list[float] | None:
+    if kind == RECTANGLE:
+        left, top, width, height = numbers
+        return [left, top, left + width, top + height]
+    if kind == CIRCLE:
+        x, y, radius = numbers
+        return ellipse_corners(x, y, radius, radius)
+    if kind == ELLIPSE:
+        x, y, across, down = numbers
+        return ellipse_corners(x, y, across, down)
+    if kind == EXTREME_CIRCLE:  # Three points on it.
+        a, b, c = map(complex, numbers[::2], numbers[1::2])
+        ratio = (c - a) / (b - a)
+        centre = a + (b - a) * (ratio - abs(ratio) ** 2) / (2j * ratio.imag)
+        return ellipse_corners(centre.real, centre.imag, abs(a - centre), abs(a - centre))
+    return numbers if kind in (POLYGON, EXTREME_RECTANGLE) else None

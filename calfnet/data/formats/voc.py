@@ -1,13 +1,19 @@
-"""Pascal VOC: one XML file for each image, as LabelImg and Roboflow write it."""
+"""Pascal VOC: one XML file for each image, as LabelImg, roLabelImg, CVAT and Roboflow write it.
 
+The XML of MIT's LabelMe, which CVAT also exports, differs only in having polygons for boxes.
+"""
+
+import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from lxml import etree
 
 from calfnet.data.formats import lists
-from calfnet.data.formats.export import Entry, Export, Shape, stated_size
+from calfnet.data.formats.export import Entry, Export, stated_size
 from calfnet.data.formats.folder import Folder, normal, with_suffix
+from calfnet.data.formats.shapes import enclose, turned_corners
 from calfnet.progress import progress
 
 MODEL_LABELLED = "model-labelled"
@@ -34,22 +40,8 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
             _read_objects(export, entry, folder.read_xml(file))
         except etree.XMLSyntaxError as error:
             export.error(entry, "unreadable labels", f"not valid XML: {error.msg}", error.lineno)
-    _name_classes(export)
+    lists.name_classes(export)
     return export
-
-
-def _name_classes(export: Export) -> None:
-    """In the order of a list of classes, if there is one, else of the alphabet."""
-    folder = export.folder
-    listed = [line for file in lists.class_lists(folder) for _, line in folder.read_lines(file)]
-    first_use = {
-        shape.name: (e, shape.line) for e in reversed(export.entries) for shape in e.shapes
-    }
-    unlisted = sorted(first_use.keys() - set(listed))
-    export.classes = [name for name in listed if name in first_use] + unlisted
-    for name in unlisted if listed else []:
-        entry, line = first_use[name]
-        export.note(entry, "unlisted class", f"class {name!r} is not in the list of classes", line)
 
 
 def _read_objects(export: Export, entry: Entry, root: etree._Element) -> None:
@@ -61,12 +53,34 @@ def _read_objects(export: Export, entry: Entry, root: etree._Element) -> None:
         )
     entry.stated_size = stated_size(root.findtext("size/width"), root.findtext("size/height"))
     for item in root.iterfind("object"):
-        name = normal(item.findtext("name", ""))
-        texts = [item.findtext(f"bndbox/{side}", "") for side in ("xmin", "ymin", "xmax", "ymax")]
+        if item.findtext("deleted", "").strip() == "1":
+            continue
         try:
-            left, top, right, bottom = map(float, texts)
-        except ValueError:
-            message = f"<bndbox> needs numbers for xmin, ymin, xmax and ymax, not {texts}"
+            shape = enclose(normal(item.findtext("name", "")), _outline(item), item.sourceline)
+        except ValueError as error:
+            message = f"<bndbox> needs numbers for xmin, ymin, xmax and ymax: {error}"
             export.error(entry, "bad row", message, item.sourceline)
         else:
-            entry.shapes.append(Shape(name, left, top, right, bottom, item.sourceline))
+            entry.shapes.append(shape)
+
+
+def _outline(item: etree._Element) -> list[float]:
+    def numbers(parent: str, *tags: str) -> list[float]:
+        return [float(item.findtext(f"{parent}/{tag}", "")) for tag in tags]
+
+    if item.find("robndbox") is not None:
+        x, y, width, height, radians = numbers("robndbox", "cx", "cy", "w", "h", "angle")
+        corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        return turned_corners(*corners, math.degrees(radians))
+    if item.find("bndbox") is None and item.find("polygon/pt") is not None:
+        points = [
+            float(pt.findtext(axis, "")) for pt in item.iterfind("polygon/pt") for axis in "xy"
+        ]
+        left, top, right, bottom = enclose("", points, None)[1:5]
+    else:
+        left, top, right, bottom = numbers("bndbox", "xmin", "ymin", "xmax", "ymax")
+    # CVAT writes a box as it was before it was turned, and the angle as an attribute.
+    degrees = item.findtext("attributes/attribute[name='rotation']/value")
+    if listed := re.search(r"(?:^|,)\s*rotation=([^,]+)", item.findtext("attributes", "")):
+        degrees = listed[1]
+    return turned_corners(left, top, right, bottom, float(degrees or 0))

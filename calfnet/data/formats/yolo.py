@@ -1,4 +1,4 @@
-"""YOLO text labels, as Ultralytics, Roboflow, LabelImg and Darknet lay them out."""
+"""YOLO labels, as Ultralytics, Roboflow, CVAT, Label Studio, LabelImg and Darknet save them."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calfnet.data.dataset import SPLITS, Split
 from calfnet.data.formats import data_yaml, lists
-from calfnet.data.formats.export import Entry, Export, Shape, enclose
+from calfnet.data.formats.export import Entry, Export
 from calfnet.data.formats.folder import (
     IMAGE_SUFFIXES,
     Folder,
@@ -15,6 +15,7 @@ from calfnet.data.formats.folder import (
     split_named,
     with_suffix,
 )
+from calfnet.data.formats.shapes import Shape, enclose
 from calfnet.errors import CalfnetError
 from calfnet.progress import progress
 
@@ -129,15 +130,22 @@ def _read_rows(
     try:
         lines = export.folder.read_lines(file)
     except CalfnetError as error:
-        export.error(entry, "unreadable labels", str(error).removeprefix(f"{entry.label_file} "))
+        export.unreadable(entry, error)
         return
     for number, line in lines:
         try:
             label, *values = map(float, line.split()[: 5 if keypoints else None])
         except ValueError:
             label, values = 0, []
+        values = _coordinates(values)
         polygon = len(values) >= 6 and len(values) % 2 == 0
-        if not (len(values) == 4 or polygon) or not all(map(math.isfinite, [label, *values])):
+        if _has_confidence(values):
+            message = (
+                f"{line[:60]!r} seems to hold a confidence, as a model's predictions do. Check "
+                "them in a labelling tool, and export them from there"
+            )
+            export.error(entry, "bad row", message, number)
+        elif not (len(values) == 4 or polygon) or not all(map(math.isfinite, [label, *values])):
             message = f"{line[:60]!r} is not 'class x y width height', numbers parted by spaces"
             export.error(entry, "bad row", message, number)
         elif not (label.is_integer() and 0 <= label < len(names)):
@@ -157,3 +165,21 @@ def _read_rows(
             x, y, width, height = values
             corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
             entry.shapes.append(Shape(names[int(label)], *corners, number))
+
+
+def _coordinates(values: list[float]) -> list[float]:
+    """A row's box or polygon, without the keypoints or the track's number that may follow."""
+    visibilities = values[6::3]  # Of keypoints, where no data.yaml announces them.
+    if len(values) % 3 == 1 and len(visibilities) > 1 and {2} <= set(visibilities) <= {0, 1, 2}:
+        return values[:4]
+    # Seven values could be a triangle and a track, or a box and a keypoint.
+    if len(values) % 2 and len(values) != 7 and values[-1].is_integer():
+        return values[:-1]
+    return values
+
+
+def _has_confidence(values: Sequence[float]) -> bool:
+    """Ultralytics saves a predicted box with its confidence, and then any track's number."""
+    if len(values) == 6 and values[5].is_integer() and values[5] >= 1:
+        values = values[:5]
+    return len(values) == 5 and 0 < values[4] < 1
