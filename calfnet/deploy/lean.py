@@ -54,8 +54,10 @@ def lean_onnx(model: onnx.ModelProto, shape: Shape, outputs: Sequence[str]) -> o
     graph.input.append(
         helper.make_tensor_value_info("frame", TensorProto.UINT8, (1, *shape, channels))
     )
-    grid = {"byte_scale": np.array(1 / 255, np.float32), "byte_zero": np.array(0, np.uint8)}
-    graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in grid.items())
+    scale = helper.make_tensor("byte_scale", TensorProto.FLOAT, [], [1 / 255])
+    zero = helper.make_tensor("byte_zero", TensorProto.UINT8, [], [0])
+    graph.initializer.extend([scale, zero])
+    grid = scale.name, zero.name
     graph.node.insert(0, helper.make_node("Transpose", ["frame"], ["planes"], perm=[0, 3, 1, 2]))
     graph.node.insert(1, helper.make_node("DequantizeLinear", ["planes", *grid], ["images"]))
     keep_only(graph, outputs)
@@ -82,7 +84,9 @@ def _with_fourth_channel(graph: onnx.GraphProto) -> int:
 def lean_openvino(openvino: Any, model: Any, outputs: Sequence[str]) -> Any:
     """The same for a model of OpenVINO's."""
     model = model.clone()
-    ports = [port.get_node().input_value(0) for port in model.add_outputs(list(outputs))]
+    # Ultralytics' own exports give their one output no name.
+    results = model.add_outputs(list(outputs)) if outputs == RAW_OUTPUTS else model.outputs[:1]
+    ports = [result.get_node().input_value(0) for result in results]
     steps = openvino.preprocess.PrePostProcessor(openvino.Model(ports, model.get_parameters()))
     frame = steps.input()
     frame.tensor().set_element_type(openvino.Type.u8).set_layout(openvino.Layout("NHWC"))

@@ -91,7 +91,7 @@ class _Builder(fx.Tracer):
         self.fillings: list[tuple[int, str, nn.Module, Tensor, Tensor]] = []
         """What `fill` is to do once the rows are built: a row, a name in it, and its arguments."""
 
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+    def is_leaf_module(self, module: Any, name: str) -> bool:
         if type(module) is Bottleneck and module.add:
             return self._is_plain(module.cv1) and self._is_plain(module.cv2)
         if _has_attention(module) and isinstance(module, (C2PSA, A2C2f, SplitC2f)):
@@ -101,7 +101,7 @@ class _Builder(fx.Tracer):
         whole = isinstance(module, (Conv, Concat, TrimmedConcat))
         return whole or super().is_leaf_module(module, name)
 
-    def _is_plain(self, unit: nn.Module) -> bool:
+    def _is_plain(self, unit: Any) -> bool:
         is_dense = isinstance(unit, Conv) and unit.conv.groups == 1
         return is_dense and kind_of(unit.act) == kind_of(self.activation)
 
@@ -154,7 +154,7 @@ class _Builder(fx.Tracer):
         if _has_attention(module):
             return self._attention(module, source)
         if isinstance(module, nn.MaxPool2d):
-            arguments = [module.kernel_size, module.stride, module.padding]
+            arguments: list[Any] = [module.kernel_size, module.stride, module.padding]
         elif isinstance(module, nn.Upsample):
             arguments = [None, module.scale_factor, module.mode]
         elif isinstance(module, nn.ZeroPad2d):
@@ -186,7 +186,7 @@ class _Builder(fx.Tracer):
         self.fillings.append((row, "cv2", block.cv2, hidden, source.channels))
         return Map(row, source.channels, source.rectified and isinstance(block.cv2.act, nn.ReLU))
 
-    def _attention(self, block: nn.Module, source: Map) -> Map:
+    def _attention(self, block: Any, source: Map) -> Map:
         """As one row of its own kind. Pruning leaves the attention's width alone."""
         inner = block.cv1.conv.out_channels // (2 if isinstance(block, C2PSA) else 1)
         outputs = block.cv2.conv.out_channels
@@ -201,7 +201,7 @@ class _Builder(fx.Tracer):
         else:
             kind, arguments = "C3k2", [True, _share(inner, width), True]
         row = self._row(source, kind, [width, *arguments], len(block.m))
-        if isinstance(block, SplitC2f):
+        if hasattr(block, "cv0"):
             # Its halves are one convolution again, with the one that was cut padded in front.
             halves = torch.eye(2 * inner)[inner - block.cv0.conv.out_channels :]
             reads = torch.eye((2 + len(block.m)) * inner)[-len(reads) :]

@@ -1,6 +1,6 @@
 """Putting a pruned network's weights into the wider layers of its stock form."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ def units_in(module: nn.Module) -> list[Conv]:
     return [inner for inner in module.modules() if isinstance(inner, Conv)]
 
 
-def fill(target: nn.Module, source: nn.Module, reads: Tensor, gives: Tensor) -> None:
+def fill(target: Any, source: Any, reads: Tensor, gives: Tensor) -> None:
     """Make `target` compute what `source` does, with zeros in all its further channels.
 
     `reads` and `gives` are the `Map.channels` of its input and of its output.
@@ -57,7 +57,7 @@ def fill(target: nn.Module, source: nn.Module, reads: Tensor, gives: Tensor) -> 
     target.bn.running_var.copy_(variance @ gives + (1 - gives.sum(0)))
 
 
-def tower_width(tower: nn.Sequential, level: Map, activation: nn.Module) -> int:
+def tower_width(tower: Any, level: Map, activation: nn.Module) -> int:
     """The least width at which a stock tower holds this one, which may have lost layers."""
     units = units_in(tower)
     widths = [unit.conv.out_channels for unit in units if unit.conv.groups == 1 or len(units) < 3]
@@ -68,7 +68,7 @@ def tower_width(tower: nn.Sequential, level: Map, activation: nn.Module) -> int:
     return max(widths)
 
 
-def fill_tower(target: nn.Sequential, source: nn.Sequential, level: Map) -> list[Conv]:
+def fill_tower(target: nn.Sequential, source: Any, level: Map) -> list[Conv]:
     """Fill a stock tower, and give those of its layers that only pass their input on."""
     waiting, carriers = units_in(source), []
     channels, rectified = level.channels, level.rectified
