@@ -51,12 +51,11 @@ def bench(
         bench_sweep(sweep, runtime, precision, threads, as_json)
         return
 
-    import torch
-
     from calfnet.deploy.latency import time_models
+    from calfnet.deploy.runtimes import default_threads
     from calfnet.store.registry import resolve_model
 
-    threads = threads or torch.get_num_threads()
+    threads = threads or default_threads()
     runtime, precision = runtime or "onnx", precision or "fp32"
     if save_profile:
         _save_profile(save_profile, runtime, precision, threads, as_json)
@@ -71,7 +70,7 @@ def bench(
 def _save_profile(path: Path, runtime: str, precision: str, threads: int, as_json: bool) -> None:
     from calfnet.deploy.profiling import THOROUGH_SECONDS, measure_profile, save_profile
 
-    check_output(path)
+    check_output(path, option="--save-profile")
     profile = measure_profile(runtime, precision, threads, THOROUGH_SECONDS)
     save_profile(profile, path)
     facts = {"runtime": runtime, "precision": precision, "threads": threads}

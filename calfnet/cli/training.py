@@ -1,8 +1,8 @@
 """`calfnet train` and `prune`: one model, on this machine."""
 
-import hashlib
 import typing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +14,18 @@ from calfnet.cli.options import (
     max_gflops_option,
     max_latency_option,
     out_option,
+    precision_option,
+    profile_option,
     runtime_option,
 )
 from calfnet.cli.output import emit, json_option
-from calfnet.pruning.settings import ALIGNMENT, NOTHING, Cut, Method, Runtime, Scope, parts_of
+from calfnet.pruning.settings import NOTHING, Activation, Cut, Method, Runtime, Scope, parts_of
 from calfnet.training.settings import ADAPTING, FINE_TUNING_EPOCHS, FINE_TUNING_RATE, Training
 
 if TYPE_CHECKING:
     from calfnet.data.dataset import Dataset
     from calfnet.models.detector import Detector
+    from calfnet.pruning.profile import Profile
 
 batch_option = click.option("--batch", default=Training.batch, show_default=True)
 seed_option = click.option("--seed", default=Training.seed, show_default=True)
@@ -65,15 +68,21 @@ def train(
     Example: calfnet train --data barn/data.yaml --epochs 100 --imgsz 640 --out dense.safetensors
     """
     from calfnet.models.architectures import is_architecture
+    from calfnet.models.provenance import unseen
     from calfnet.store.datasets import resolve_dataset
+    from calfnet.store.local_runs import LocalRuns
     from calfnet.store.starting import starting_model
 
     usual = Training.learning_rate if is_architecture(model) and not weights else FINE_TUNING_RATE
     settings = Training(learning_rate=usual if lr is None else lr, **options)
-    check_output(out, model, weights)
+    check_output(out, model, weights, data)
     dataset = resolve_dataset(data)
     start = starting_model(model, weights, dataset.classes, imgsz, settings.seed)
-    _save(_trained(start, dataset, settings, sr), dataset, out, as_json)
+    dataset = unseen(dataset, start)
+    runs = LocalRuns(dataset)
+    trained = runs.train(start, settings, sr)
+    runs.finish(trained, out)
+    _report(trained, dataset, out, as_json)
 
 
 @click.command()
@@ -82,8 +91,20 @@ def train(
 @click.option("--sp", type=float, help="The model's FLOPs over the pruned one's.")
 @max_gflops_option
 @max_latency_option
-@runtime_option("What the latency is measured in, and the widths aligned for.")
-@click.option("--drop", default=NOTHING, help="Scales and blocks to remove, as in P2 or P2+blocks.")
+@profile_option
+@runtime_option("What the model will run in. The cut then saves time there, and not FLOPs.")
+@precision_option("What it will run at. Default: fp32.")
+@click.option("--threads", type=click.IntRange(1), help="What it will run on. Default: every core.")
+@click.option(
+    "--drop",
+    help="Scales and blocks to remove first, as in P2, P2+blocks or none. Default: none, or what"
+    " suits --max-latency-ms.",
+)
+@click.option(
+    "--activation",
+    type=click.Choice(typing.get_args(Activation)),
+    help="Default: the model's own, or what suits --max-latency-ms.",
+)
 @click.option(
     "--method",
     type=click.Choice(typing.get_args(Method)),
@@ -94,7 +115,7 @@ def train(
     "--scope", type=click.Choice(typing.get_args(Scope)), default=Cut.scope, show_default=True
 )
 @click.option(
-    "--round", type=int, help="Widths are multiples of this. Default: 8, or what suits --runtime."
+    "--round", type=int, help="Widths are multiples of this. Default: 8, or what suits the runtime."
 )
 @click.option("--min-width", type=int, help="The fewest channels a layer. Default: --round.")
 @click.option("--refit/--no-refit", default=Cut.refit, help="Repair the cut by least squares.")
@@ -111,8 +132,12 @@ def prune(
     sp: float | None,
     max_gflops: float | None,
     max_latency_ms: float | None,
+    profile: str | None,
     runtime: Runtime | None,
-    drop: str,
+    precision: str | None,
+    threads: int | None,
+    drop: str | None,
+    activation: Activation | None,
     epochs: int,
     batch: int,
     seed: int,
@@ -126,85 +151,78 @@ def prune(
     """
     if not (sp is not None or max_gflops or max_latency_ms):
         raise click.UsageError("Give --sp, --max-gflops or --max-latency-ms.")
-    from calfnet.deploy.latency import cut_within
+    from calfnet.data.letterbox import input_shape
+    from calfnet.deploy.profiling import measured_ms
     from calfnet.models.detector import size_of
+    from calfnet.models.provenance import unseen
     from calfnet.progress import say
-    from calfnet.pruning.groups import say_whole_blocks
-    from calfnet.pruning.prune import Pruner, outline
+    from calfnet.pruning.pipeline import Request, cut_to_fit
     from calfnet.store.datasets import resolve_dataset
+    from calfnet.store.local_runs import LocalRuns
     from calfnet.store.starting import starting_model
 
-    if options["round"] is None:
-        is_timed = runtime or max_latency_ms
-        options["round"] = ALIGNMENT[runtime or "onnx"] if is_timed else Cut.round
-    options["min_width"] = options["min_width"] or options["round"]
-    cut = Cut(sp=1 if sp is None else sp, **options)
     settings = Training(epochs=epochs, batch=batch, seed=seed, learning_rate=FINE_TUNING_RATE)
-    check_output(out, model)
+    given = {name: value for name, value in options.items() if value is not None}
+    cut = Cut(sp=1 if sp is None else sp, max_ms=max_latency_ms, **given)
+    parts_of(drop or NOTHING)
+    check_output(out, model, data, profile)
     dataset = resolve_dataset(data)
     parent = starting_model(model, None, dataset.classes, None, seed)
-    say_whole_blocks(parent.network)
-    gflops, images = size_of(parent)["gflops"], dataset.split("train")
-    cut = replace(cut, sp=max(cut.sp, gflops / (max_gflops or gflops)), of_gflops=gflops)
-    outline(parent, drop).check(cut)
-    if parts_of(drop):
-        say(f"Dropping {drop}, and training the rest to do without")
-        shallower = Pruner(parent, images, seed).shallower(drop)
-        parent = _trained(shallower, dataset, replace(ADAPTING, batch=batch, seed=seed))
-    pruner = Pruner(parent, images, seed)
-    if max_latency_ms:
-        cut = cut_within(pruner, cut, max_latency_ms, runtime or "onnx")
-    say(f"Cutting to sp {cut.sp:.3g} with {cut.method}" + ", and refitting" * cut.refit)
-    pruned = pruner.prune(cut)
-    del pruner  # It holds the calibration images.
-    _save(_trained(pruned, dataset, settings, is_cut=True), dataset, out, as_json)
-
-
-def _trained(
-    start: "Detector",
-    dataset: "Dataset",
-    settings: Training,
-    sr: float = 0,
-    is_cut: bool = False,
-) -> "Detector":
-    from calfnet.environment import home
-    from calfnet.models.weights import weights_digest
-    from calfnet.progress import say
-    from calfnet.store.checkpoints import drop_checkpoint, stored_checkpoints
-    from calfnet.store.objects import FolderStore
-    from calfnet.training import loop
-    from calfnet.training.fine_tuning import fine_tune
-    from calfnet.training.progress import epoch_line
-    from calfnet.training.sparsity import Sparsity
-
-    run = dataset.version, weights_digest(start), settings, sr
-    key = hashlib.sha256(repr(run).encode()).hexdigest()
-    store, latest = FolderStore(home() / "cache" / "unfinished"), {}
-
-    def report(metrics: loop.Metrics) -> None:
-        latest.update(metrics)
-        say(epoch_line(latest, settings.epochs))
-
-    detector = (fine_tune if is_cut else loop.train)(
-        start,
-        dataset,
-        settings,
-        sparsity=Sparsity(sr) if sr else None,
-        checkpoints=stored_checkpoints(store, key),
-        report=report,
+    parent.require_yolo("pruned")
+    dataset = unseen(dataset, parent)
+    shape = input_shape(dataset.sizes, parent.imgsz)
+    is_timed = max_latency_ms or profile or runtime or precision or threads
+    costs = _profile(profile, runtime, precision, threads) if is_timed else None
+    multiple = given.get("round", costs.alignment if costs else Cut.round)
+    gflops = size_of(parent)["gflops"]
+    request = Request(
+        cut=replace(
+            cut,
+            sp=max(cut.sp, gflops / (max_gflops or gflops)),
+            round=multiple,
+            min_width=given.get("min_width", multiple),
+        ),
+        drop=drop,
+        activation=activation,
+        may_train=epochs > 0,
+        profile=costs,
+        measure=partial(measured_ms, costs, shape) if costs and not profile else None,
+        seed=seed,
     )
-    drop_checkpoint(store, key)
-    return detector
+    runs = LocalRuns(dataset)
+    adapt = partial(runs.train, settings=replace(ADAPTING, batch=batch, seed=seed))
+    pruned = runs.train(cut_to_fit(parent, dataset, request, adapt), settings, is_cut=True)
+    runs.finish(pruned, out)
+    latency = {"predicted_ms": costs.predict(pruned, shape)} if costs else {}
+    if request.measure and max_latency_ms:
+        latency["measured_ms"] = request.measure(pruned)
+        if latency["measured_ms"] > max_latency_ms:
+            say(f"It measures {latency['measured_ms']:.3g} ms here, which is over the budget.")
+    _report(pruned, dataset, out, as_json, **latency)
 
 
-def _save(detector: "Detector", dataset: "Dataset", out: Path, as_json: bool) -> None:
+def _profile(
+    path: str | None, runtime: Runtime | None, precision: str | None, threads: int | None
+) -> "Profile":
+    from calfnet.deploy.profiling import load_profile, local_profile
+
+    if not path:
+        return local_profile(runtime or "onnx", precision or "fp32", threads)
+    profile = load_profile(path)
+    for name, asked in {"runtime": runtime, "precision": precision, "threads": threads}.items():
+        if asked not in (None, own := getattr(profile, name)):
+            raise click.UsageError(f"--{name} is {asked}, but {path} was measured with {own}.")
+    return profile
+
+
+def _report(
+    detector: "Detector", dataset: "Dataset", out: Path, as_json: bool, **latency: float
+) -> None:
     from calfnet.evaluation.accuracy import evaluate
     from calfnet.evaluation.predictor import torch_predictor
     from calfnet.models.detector import size_of
-    from calfnet.models.weights import save_detector
     from calfnet.training.sparsity import near_zero_share
 
-    save_detector(detector, out)
     scores = evaluate(torch_predictor(detector), dataset.split("val"), dataset.classes)
     size = size_of(detector)
     result = {"path": out, **size, **asdict(scores), "train_images": len(dataset.split("train"))}
@@ -212,4 +230,8 @@ def _save(detector: "Detector", dataset: "Dataset", out: Path, as_json: bool) ->
         f"{out}: {size['params']:,} parameters, {size['gflops']:.2f} GFLOPs, validation mAP50"
         f" {scores.map50:.3f}, mAP50-95 {scores.map50_95:.3f}" + " (synthetic)" * dataset.synthetic
     )
-    emit({**result, "near_zero_scales": near_zero_share(detector.network)}, text, as_json)
+    for name, ms in latency.items():
+        text += f", {ms:.2f} ms {name.removesuffix('_ms')}"
+    emit(
+        {**result, **latency, "near_zero_scales": near_zero_share(detector.network)}, text, as_json
+    )

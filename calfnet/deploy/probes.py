@@ -1,62 +1,60 @@
-"""Small random detectors, whose latencies tell what each kind of work costs.
+"""Random cuts of untrained detectors, whose latencies tell what each kind of work costs.
 
-They are small because exporting takes far longer than timing, and unlike each other so that the
-kinds of work can be told apart.
+They are what a pruner makes, but less alike, so that the kinds of work can be told apart. Most
+are shallow, because exporting takes far longer than timing.
 """
 
+import dataclasses
+import functools
 import itertools
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
-from torch import nn
-from ultralytics.nn.modules import Conv
+import torch
 
 from calfnet.data.letterbox import Shape
-from calfnet.models.architectures import build_network
-from calfnet.models.detector import Detector
+from calfnet.models.detector import Detector, new_detector
 from calfnet.pruning.activation import set_activation
+from calfnet.pruning.costs import Costs, Plan
+from calfnet.pruning.depth import units_of
+from calfnet.pruning.groups import channel_groups
+from calfnet.pruning.layers import scale_names
+from calfnet.pruning.surgery import cut_down
 
-SHAPES = ((96, 160), (192, 320), (192, 320), (256, 320), (384, 640))
-# The most channels at each stride from 2 to 32, as in YOLOv8n or somewhat over.
-WIDEST = (32, 48, 96, 128, 256)
+# These take turns, and the two counts share no factor.
+PARENTS = (*[("yolov8n-p2", "abc"), ("yolov8n", "a")] * 3, ("yolo11n", "abcde"))
+SHAPES = ((192, 320), (96, 160), (256, 320), (192, 320), (384, 640))
 
 
-def probe(number: int) -> tuple[Detector, Shape]:
-    """The same detector and input for the same number."""
-    rng = np.random.default_rng(number)
-    slimness, multiple = 2 ** rng.uniform(-3, 0), int(rng.choice([8, 16]))
+def probes(seed: int = 0) -> Iterator[tuple[Detector, Shape]]:
+    """Detectors and their inputs, without end. They are the same for the same seed."""
 
-    def width(level: int) -> int:
-        return multiple * int(np.ceil(WIDEST[level] * slimness * rng.uniform(0.5, 1) / multiple))
+    @functools.cache
+    def parent_of(architecture: str, classes: str) -> tuple:
+        parent = new_detector(architecture, classes)
+        groups = channel_groups(parent.network)
+        return parent, groups, Costs(parent.network, groups)
 
-    rows: list[list[Any]] = []
-    ends = []
-    for level in range(rng.integers(3, 6)):
-        rows.append([-1, 1, "Conv", [width(level), 3, 2]])
-        if level and rng.random() < 0.4:
-            rows.append([-1, int(rng.integers(1, 3)), "C2f", [2 * width(level - 1), True]])
-        elif level and rng.random() < 0.15:
-            rows.append([-1, 1, "DWConv", [rows[-1][3][0], 3]])
-        ends.append(len(rows) - 1)
-    if rng.random() < 0.4:
-        rows.append([-1, 1, "SPPF", [width(level), 5]])
-    scales = [(len(rows) - 1, level)]
-    while level > 1 and rng.random() < 0.5:
-        level -= 1
-        rows.append([-1, 1, "nn.Upsample", [None, 2, "nearest"]])
-        rows.append([[-1, ends[level]], 1, "Concat", [1]])
-        rows.append([-1, 1, "Conv", [width(level), 1]])
-        scales.insert(0, (len(rows) - 1, level))
-    scales = scales[: rng.integers(1, 3)]
-    head = [[[row for row, _ in scales], 1, "Detect", ["nc"]]]
-    classes = tuple("abcde"[: rng.integers(1, 6)])
-    network = build_network({"backbone": rows, "head": head}, len(classes))
-    for towers in (network.model[-1].cv2, network.model[-1].cv3):
-        for index, (row, _) in enumerate(scales):
-            widths = [rows[row][3][0], *(width(1) for _ in range(rng.integers(3)))]
-            hidden = [Conv(*pair, 3) for pair in itertools.pairwise(widths)]
-            last = nn.Conv2d(widths[-1], towers[index][-1].out_channels, 1)
-            towers[index] = nn.Sequential(*hidden, last).eval()
-    set_activation(network, "relu" if number % 2 else "silu")
-    shape = SHAPES[number % len(SHAPES)]
-    return Detector(network=network, architecture="probe", classes=classes, imgsz=shape[1]), shape
+    rng = np.random.default_rng(seed)
+    for name, shape in zip(itertools.cycle(PARENTS), itertools.cycle(SHAPES), strict=False):
+        parent, groups, costs = parent_of(*name)
+        any_order = [torch.zeros(group.width) for group in groups]
+        detector, *_ = cut_down(parent, groups, costs, _plan(parent, costs.full, rng), any_order)
+        set_activation(detector.network, "relu" if rng.random() < 0.5 else "silu")
+        yield dataclasses.replace(detector, imgsz=shape[1]), shape
+
+
+def _plan(parent: Detector, full: np.ndarray, rng: np.random.Generator) -> Plan:
+    # From equal widths throughout to the parent's proportions, around a typical width.
+    typical, slope = 2 ** rng.uniform(2.5, 6), rng.uniform(0, 1)
+    wanted = typical * (full / 64) ** slope * 2 ** rng.uniform(-0.7, 0.7, len(full))
+    multiple = rng.choice([8, 16])
+    widths = np.minimum(np.ceil(wanted / multiple).astype(int) * multiple, full)
+    shallowness = min(1, rng.uniform(0.1, 1.5))
+    forms = {
+        unit: unit.forms[-1 if rng.random() < shallowness / 1.5 else rng.integers(len(unit.forms))]
+        for unit in units_of(parent.network)
+        if unit.forms and rng.random() < shallowness
+    }
+    scales = rng.permutation(scale_names(parent.network)).tolist()
+    return Plan(widths, forms, frozenset(s for s in scales[1:] if rng.random() < shallowness))

@@ -15,17 +15,18 @@ from filelock import FileLock
 
 from calfnet.data.letterbox import Shape
 from calfnet.deploy.latency import (
-    check_precision,
     device_name,
     is_on_gpu,
     run_times,
     runtime_predictor,
 )
-from calfnet.deploy.probes import probe
+from calfnet.deploy.probes import probes
+from calfnet.deploy.runtimes import default_threads, require_runtime
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import Predictor
 from calfnet.files import replacing
+from calfnet.models.detector import Detector
 from calfnet.progress import say
 from calfnet.pruning.profile import Profile
 from calfnet.pruning.settings import Runtime
@@ -34,12 +35,12 @@ from calfnet.pruning.workload import WORK, Workload, workload_of
 FORMAT_VERSION = 1
 QUICK_SECONDS, THOROUGH_SECONDS = 12, 90
 # However long they take to export.
-FEWEST_PROBES = 20
+FEWEST_PROBES = 14
 SECONDS_A_PROBE = 0.04
-ALIGNMENTS = (8, 16, 32)
+ALIGNMENTS = (8, 16)
 # The pull toward an equal share of the time for each kind of work, which settles those that a few
 # probes cannot tell apart.
-RIDGE = 0.1
+RIDGE = 0.3
 MOST_BYTES = 100_000
 
 Timing = tuple[Workload, Shape, float]
@@ -47,15 +48,16 @@ Timing = tuple[Workload, Shape, float]
 
 def measure_profile(runtime: str, precision: str, threads: int, seconds: float) -> Profile:
     """Export and time probes for about `seconds`, and fit what each kind of work costs."""
-    check_precision(runtime, precision)
+    require_runtime(runtime, precision)
     say(f"Measuring what layers cost in {runtime} at {precision}")
     timings: list[Timing] = []
     own_threads, end = torch.get_num_threads(), time.monotonic() + seconds
-    while len(timings) < FEWEST_PROBES or time.monotonic() < end:
-        detector, shape = probe(len(timings))
+    for detector, shape in probes():
         predictor = runtime_predictor(detector, runtime, [shape], threads, precision)
         milliseconds = undisturbed_ms(predictor, runtime, threads)
         timings.append((workload_of(detector.network), shape, milliseconds))
+        if len(timings) >= FEWEST_PROBES and time.monotonic() >= end:
+            break
     torch.set_num_threads(own_threads)
     alignment, rates = fitted(timings)
     return Profile(
@@ -66,6 +68,16 @@ def measure_profile(runtime: str, precision: str, threads: int, seconds: float) 
         alignment=alignment,
         rates=rates,
     )
+
+
+def measured_ms(profile: Profile, shape: Shape, detector: Detector) -> float:
+    """What `profile` predicts, measured on this machine."""
+    runtime, threads = profile.runtime, profile.threads
+    own_threads = torch.get_num_threads()
+    predictor = runtime_predictor(detector, runtime, [shape], threads, profile.precision)
+    milliseconds = undisturbed_ms(predictor, runtime, threads, seconds=0.5)
+    torch.set_num_threads(own_threads)
+    return milliseconds
 
 
 def undisturbed_ms(
@@ -97,7 +109,7 @@ def fitted(timings: list[Timing]) -> tuple[int, tuple[float, ...]]:
 
 def local_profile(runtime: str, precision: str, threads: int | None) -> Profile:
     """This machine's profile, measured briefly the first time. By default, on every core."""
-    threads = threads or torch.get_num_threads()
+    threads = threads or default_threads()
     device = hashlib.sha256(f"{FORMAT_VERSION} {device_name(runtime)}".encode()).hexdigest()[:12]
     path = home() / "profiles" / f"{runtime}-{precision}-{threads}-{device}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

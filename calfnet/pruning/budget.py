@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from calfnet.pruning.costs import Costs
+from calfnet.pruning.costs import Costs, Plan
 from calfnet.pruning.settings import Scope
 
 
@@ -31,7 +31,7 @@ def choose_widths(
 
     widths, taken = costs.full.copy(), []
     for _, high, index, low in steps:
-        if costs.flops(widths) <= flops:
+        if costs.flops(Plan(widths)) <= flops:
             break
         widths[index] = low
         taken.append((index, low, -high))
@@ -39,6 +39,6 @@ def choose_widths(
     for index, low, high in reversed(taken):
         if widths[index] == low:
             widths[index] = high
-            if costs.flops(widths) > flops:
+            if costs.flops(Plan(widths)) > flops:
                 widths[index] = low
     return widths

@@ -1,17 +1,21 @@
 """What each convolution of a network sees and gives on a few training images."""
 
+import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.data.decoded import Frames
 from calfnet.evaluation.predictor import as_input
+from calfnet.hardware import release_freed_memory
 from calfnet.models.outputs import RawOutputs, distances
+from calfnet.pruning.regression import Covariance, channel_moments, patches, rows_of
 from calfnet.training.augment import augment
 from calfnet.training.settings import Augmentation
 
@@ -45,12 +49,60 @@ class Sampled:
 class Calibration:
     images: Tensor
     layers: dict[str, Sampled]
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+    """For each convolution but the depthwise ones, the weighted covariance of what it reads."""
+    beside: dict[str, tuple[list[int], Tensor]] = field(default_factory=dict)
+    """The widths and the joint covariance of other modules' outputs and, last, its own."""
 
 
-def calibrate(network: DetectionModel, frames: Frames, seed: int) -> Calibration:
-    """Sample every convolution, mostly at the positions that the detections depend on."""
+@torch.no_grad()
+def calibrate(
+    network: DetectionModel,
+    frames: Frames,
+    seed: int,
+    beside: Mapping[str, Sequence[str]] | None = None,
+) -> Calibration:
+    """Sample every convolution, mostly at the positions that the detections depend on.
+
+    With `beside`, it also takes the covariances that ranking needs. That names, for some
+    convolutions, the modules whose outputs they might come to read.
+    """
     device = next(network.parameters()).device
-    rng = np.random.default_rng(seed)
+    batches = _batches(frames, np.random.default_rng(seed), device)
+    generator = torch.Generator(device).manual_seed(seed)
+    layers = {name: each for name, each in network.named_modules() if isinstance(each, nn.Conv2d)}
+    watched = {*layers, *itertools.chain(*(beside or {}).values())}
+    parts: dict[str, list[Sampled]] = defaultdict(list)
+    inputs: dict[str, Covariance] = defaultdict(Covariance)
+    joint: dict[str, Covariance] = defaultdict(Covariance)
+    widths = {}
+    for number, images in enumerate(batches):
+        seen, gradients = _influence(network, images, watched, layers, generator)
+        for name in list(gradients):
+            given, output = seen[name]
+            part = _sample(output, gradients.pop(name), POSITIONS // len(batches), generator)
+            first = number * len(rows_of(output))
+            parts[name].append(replace(part, positions=first + part.positions))
+            if beside is not None and layers[name].groups == 1:
+                inputs[name].add(patches(layers[name], given, part.positions), part.weights)
+            if beside and name in beside:
+                rows = [rows_of(seen[each][1])[part.positions] for each in (*beside[name], name)]
+                widths[name] = [each.shape[1] for each in rows]
+                joint[name].add(torch.cat(rows, 1), part.weights)
+        seen.clear()
+    calibration = Calibration(
+        torch.cat(batches),
+        {name: _joined(parts.pop(name)) for name in list(parts)},
+        {name: inputs.pop(name).matrix() for name in list(inputs)},
+        {name: (widths[name], each.matrix()) for name, each in joint.items()},
+    )
+    # What is free now lies in pieces too small for the refit's maps.
+    release_freed_memory()
+    return calibration
+
+
+def _batches(frames: Frames, rng: np.random.Generator, device: torch.device) -> list[Tensor]:
+    """Training images, every other batch of them augmented."""
     chunks = int(np.clip(PIXELS // np.prod(frames.shape) // CHUNK, 4, 32))
     order = np.resize(rng.permutation(len(frames)), (chunks, CHUNK))
     batches = []
@@ -61,44 +113,28 @@ def calibrate(network: DetectionModel, frames: Frames, seed: int) -> Calibration
             batches.append(augment(pixels, boxes, 1, Augmentation(scale=0.3), rng)[0])
         else:
             batches.append(as_input(pixels))
-
-    generator = torch.Generator(device).manual_seed(seed)
-    parts: dict[str, list[Sampled]] = defaultdict(list)
-    for number, images in enumerate(batches):
-        for name, (output, gradient) in _influence(network, images, generator).items():
-            parts[name].append(_sample(output, gradient, number, POSITIONS // chunks, generator))
-    return Calibration(torch.cat(batches), {name: _joined(each) for name, each in parts.items()})
-
-
-def patches(layer: nn.Conv2d, inputs: Tensor, positions: Tensor) -> Tensor:
-    """What `layer` reads at `positions`, with columns in the order of its flattened kernel."""
-    down, across = map(int, layer.padding)
-    windows = functional.pad(inputs, (across, across, down, down))
-    for axis, size in enumerate(layer.kernel_size):
-        windows = windows.unfold(2 + axis, size, layer.stride[axis])
-    windows = windows.permute(0, 2, 3, 1, 4, 5)
-    return windows[torch.unravel_index(positions, windows.shape[:3])].flatten(1)
-
-
-def centred(rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """`rows` less their weighted mean, scaled for a weighted regression, and that mean."""
-    mean = weights @ rows / len(rows)
-    return (rows - mean).mul_((weights / len(rows)).sqrt()[:, None]), mean
+    return [batch.contiguous(memory_format=torch.channels_last) for batch in batches]
 
 
 @torch.enable_grad()
 def _influence(
-    network: DetectionModel, images: Tensor, generator: torch.Generator
-) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each convolution's output, and the gradient there of a random probe of the detections.
+    network: DetectionModel,
+    images: Tensor,
+    watched: Collection[str],
+    layers: Collection[str],
+    generator: torch.Generator,
+) -> tuple[dict[str, tuple[Tensor, Tensor]], dict[str, Tensor]]:
+    """What `watched` read and gave, and the gradient at `layers` of a probe of the detections.
 
-    The square of that gradient estimates the Fisher information. It needs no labels.
+    The probe is random, and its gradient's square estimates the Fisher information. It needs no
+    labels.
     """
-    outputs: dict[str, Tensor] = {}
+    seen: dict[str, tuple[Any, Tensor]] = {}
     hooks = [
-        layer.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
-        for name, layer in network.named_modules()
-        if isinstance(layer, nn.Conv2d)
+        network.get_submodule(name).register_forward_hook(
+            lambda _, given, output, name=name: seen.update({name: (given[0], output)})
+        )
+        for name in watched
     ]
     sides, logits = RawOutputs(network)(images.detach().requires_grad_())
     for hook in hooks:
@@ -114,18 +150,13 @@ def _influence(
     weights = scores * mass.mean() / mass
     probe = (logits * noise(logits) * (weights * (1 - scores)).sqrt()).sum()
     probe += BOX_WEIGHT * (reach / extent * noise(reach) * weights.amax(1, True).sqrt()).sum()
-    gradients = torch.autograd.grad(probe, list(outputs.values()))
-    return {
-        name: (output.detach(), gradient)
-        for (name, output), gradient in zip(outputs.items(), gradients, strict=True)
-    }
+    outputs = {name: output for name, (_, output) in seen.items() if name in layers}
+    return seen, dict(zip(outputs, torch.autograd.grad(probe, list(outputs.values())), strict=True))
 
 
-def _sample(
-    output: Tensor, gradient: Tensor, chunk: int, count: int, generator: torch.Generator
-) -> Sampled:
-    rows, squares = (t.permute(0, 2, 3, 1).flatten(0, 2) for t in (output, gradient.square()))
-    variance, mean = rows.var(0), rows.mean(0)
+def _sample(output: Tensor, gradient: Tensor, count: int, generator: torch.Generator) -> Sampled:
+    rows, squares = rows_of(output), rows_of(gradient).square()
+    mean, variance = channel_moments(output)
     weights = (squares @ variance + 1e-20).pow(TEMPER)
     # Priority sampling: likelier the heavier, and reweighted so that sums keep their expectation.
     priority = weights / torch.rand(len(rows), generator=generator, device=rows.device).clamp(
@@ -133,7 +164,7 @@ def _sample(
     )
     priority, chosen = priority.topk(min(count, len(rows)))
     return Sampled(
-        positions=chosen + chunk * len(rows),
+        positions=chosen,
         outputs=rows[chosen],
         weights=weights[chosen].maximum(priority[-1] * (count < len(rows))),
         sensitivity=squares.sum(0),

@@ -1,53 +1,88 @@
-"""What a network would cost at other widths, without cutting it."""
+"""What a network would cost at other widths and depths, without cutting it."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-from torch import nn
 from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.models.detector import REFERENCE_SIZE
-from calfnet.pruning.groups import TRACE_SIZE, ChannelGroup
+from calfnet.pruning.depth import Form, Unit
+from calfnet.pruning.groups import ChannelGroup
+from calfnet.pruning.layers import only_needed_by
+from calfnet.pruning.workload import workload_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The shape of a pruned network."""
+
+    widths: np.ndarray
+    """Of each group."""
+    forms: Mapping[Unit, Form] = field(default_factory=dict)
+    """Of the units that lose layers."""
+    dropped: frozenset[str] = frozenset()
+    """The scales that go."""
 
 
 class Costs:
-    """The convolutions' FLOPs at 640 x 640, as a function of each group's width."""
+    """The channels of a network's convolutions under any plan, and their FLOPs at 640 x 640."""
 
     def __init__(self, network: DetectionModel, groups: Sequence[ChannelGroup]) -> None:
-        areas: dict[str, float] = {}
-        layers = {n: layer for n, layer in network.named_modules() if isinstance(layer, nn.Conv2d)}
-        hooks = [
-            layer.register_forward_hook(
-                lambda _, __, output, name=name: areas.update({name: output[0, 0].numel()})
-            )
-            for name, layer in layers.items()
-        ]
-        with torch.no_grad():
-            network(next(network.parameters()).new_zeros(1, 3, TRACE_SIZE, TRACE_SIZE))
-        for hook in hooks:
-            hook.remove()
-
+        self.workload = workload_of(network)
+        self.rows = {name: row for row, name in enumerate(self.workload.names)}
         self.full = np.array([group.width for group in groups])
-        rows = {name: row for row, name in enumerate(layers)}
-        # For inputs and outputs: how many of a layer's channels go with one of each group's.
-        self._ties = np.zeros((2, len(layers), len(groups)))
+        self.ties = np.zeros((2, len(self.rows), len(groups)))
+        """For inputs and outputs: how many of a layer's channels go with one of each group's."""
         for column, group in enumerate(groups):
             for member in group.members:
-                if member.name in rows:
+                if member.name in self.rows:
                     tie = len(member.positions) / group.width
-                    self._ties[1 - member.is_input, rows[member.name], column] += tie
-        self._sides = np.array([(c.weight.shape[1], c.out_channels) for c in layers.values()]).T
-        self._kernel = np.array([np.prod(layer.kernel_size) for layer in layers.values()])
-        self._area = np.array([areas[name] for name in layers]) * (REFERENCE_SIZE / TRACE_SIZE) ** 2
+                    self.ties[1 - member.is_input, self.rows[member.name], column] += tie
+        self.inside = functools.cache(self._inside)
+        self.lost_with = functools.cache(
+            lambda scales: self._inside(only_needed_by(network, scales))
+        )
 
-    def flops(self, widths: np.ndarray) -> float:
-        return float(2 * (self._area * self._kernel) @ self._channels(widths).prod(0))
+    def flops(self, plan: Plan) -> float:
+        return float(self.workload.flops(self.channels(plan), (REFERENCE_SIZE,) * 2).sum())
 
     def savings(self, widths: np.ndarray) -> np.ndarray:
         """For each group, the FLOPs that one channel fewer saves."""
-        inputs, outputs = self._channels(widths) * 2 * self._area * self._kernel
-        return outputs @ self._ties[0] + inputs @ self._ties[1]
+        channels = self.narrowed(widths)
+        inputs, outputs = channels * self.workload.flops(np.ones((2, 1)), (REFERENCE_SIZE,) * 2)
+        return outputs @ self.ties[0] + inputs @ self.ties[1]
 
-    def _channels(self, widths: np.ndarray) -> np.ndarray:
-        return self._sides - self._ties @ (self.full - widths)
+    def narrowed(self, widths: np.ndarray) -> np.ndarray:
+        """The channels, as in `Workload`, at full depth. `widths` may have axes in front."""
+        return self.workload.channels - np.inner(self.full - widths, self.ties).round()
+
+    def channels(self, plan: Plan) -> np.ndarray:
+        narrowed = self.narrowed(plan.widths)
+        channels = narrowed.copy()
+        for unit, form in plan.forms.items():
+            self.shorten(channels, narrowed, unit, form)
+        channels[..., 1, self.lost_with(plan.dropped)] = 0
+        return channels
+
+    def shorten(self, channels: np.ndarray, narrowed: np.ndarray, unit: Unit, form: Form) -> None:
+        """Give `unit` that form in `channels`."""
+        last = self.rows[unit.last]
+        # A block that becomes one convolution has only what came before its first one to pay for.
+        row = self.inside((unit.name,))[0] if form.moved else last
+        channels[..., 1, self.inside(form.gone)] = channels[..., 1, last] = 0
+        channels[..., 0, row] = self.inputs(narrowed, unit, form)
+        channels[..., 1, row] = narrowed[..., 1, last]
+
+    def inputs(self, narrowed: np.ndarray, unit: Unit, form: Form) -> np.ndarray:
+        """How many channels the unit's last convolution reads in that form."""
+        if form.reads == (unit.source,):
+            first = self.inside((unit.name,))[0]
+            return narrowed[..., int(self.workload.is_depthwise[first]), first]
+        return narrowed[..., 1, [self.inside((name,))[-1] for name in form.reads]].sum(-1)
+
+    def _inside(self, modules: Iterable[str]) -> np.ndarray:
+        """The rows of the convolutions that are, or are part of, these modules."""
+        starts = tuple(f"{module}." for module in modules)
+        return np.flatnonzero([f"{name}.".startswith(starts) for name in self.rows])

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import DetectionModel
 
-from calfnet.models.outputs import RawOutputs
-from calfnet.pruning.calibration import Calibration, Sampled, centred, patches
+from calfnet.pruning.calibration import Calibration, Sampled
 from calfnet.pruning.costs import Costs
 from calfnet.pruning.groups import ChannelGroup
 from calfnet.pruning.layers import droppable_blocks, last_block_width
@@ -26,9 +25,8 @@ STEP = 8
 class _Reader:
     """A convolution's regression on the input channels that it has left."""
 
-    def __init__(self, layer: nn.Conv2d, inputs: Tensor, sampled: Sampled) -> None:
-        design, _ = centred(patches(layer, inputs, sampled.positions), sampled.weights)
-        gram = (design.T @ design).cpu()
+    def __init__(self, layer: nn.Conv2d, covariance: Tensor, sampled: Sampled) -> None:
+        gram = covariance.clone()
         gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-8)
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
         self.kernel = (layer.weight.flatten(1).T * sampled.sensitivity.sqrt()).cpu()
@@ -69,11 +67,15 @@ class _Reader:
 @torch.no_grad()
 def elimination_order(
     network: DetectionModel, groups: Sequence[ChannelGroup], calibration: Calibration, costs: Costs
-) -> list[Tensor]:
-    """For each group, when each channel would go: the later, the more it matters."""
+) -> tuple[list[Tensor], list[np.ndarray]]:
+    """For each group, when each channel would go, and the group's error at each width from 0 up.
+
+    The later a channel goes, the more it matters.
+    """
     readers = _readers(network, calibration, calibration.layers)
     reading = [[m for m in group.members if m.is_input and m.name in readers] for group in groups]
     order = [torch.full((group.width,), torch.inf) for group in groups]
+    added = [np.zeros(group.width + 1) for group in groups]
     widths = costs.full.copy()
 
     def offer(index: int) -> tuple[float, Tensor]:
@@ -87,7 +89,8 @@ def elimination_order(
     offers = [offer(index) for index in range(len(groups))]
     while widths.max() > 1:
         index = int(np.argmin([error for error, _ in offers] / costs.savings(widths)))
-        channels = offers[index][1]
+        error, channels = offers[index]
+        added[index][widths[index] - len(channels) : widths[index]] = error
         order[index][channels] = (costs.full - widths).sum() + torch.arange(len(channels)).float()
         widths[index] -= len(channels)
         for member in reading[index]:
@@ -96,7 +99,7 @@ def elimination_order(
         for other, members in enumerate(reading):
             if other == index or any(member.name in touched for member in members):
                 offers[other] = offer(other)
-    return order
+    return order, [each[::-1].cumsum()[::-1] for each in added]
 
 
 @torch.no_grad()
@@ -114,17 +117,10 @@ def weakest_blocks(network: DetectionModel, calibration: Calibration) -> list[in
 def _readers(
     network: DetectionModel, calibration: Calibration, names: Iterable[str]
 ) -> dict[str, _Reader]:
-    readers: dict[str, _Reader] = {}
-    hooks = [
-        network.get_submodule(name).register_forward_pre_hook(
-            lambda layer, inputs, name=name: readers.update(
-                {name: _Reader(layer, inputs[0], calibration.layers[name])}
-            )
+    return {
+        name: _Reader(
+            network.get_submodule(name), calibration.inputs[name], calibration.layers[name]
         )
         for name in names
-        if network.get_submodule(name).groups == 1
-    ]
-    RawOutputs(network)(calibration.images)
-    for hook in hooks:
-        hook.remove()
-    return readers
+        if name in calibration.inputs
+    }

@@ -5,16 +5,28 @@ from dataclasses import dataclass
 import torch
 import torch_pruning
 from torch import Tensor, nn
-from ultralytics.nn.modules.block import ABlock, PSABlock
+from ultralytics.nn.modules.block import (
+    CIB,
+    ELAN1,
+    PSA,
+    ABlock,
+    ADown,
+    CBLinear,
+    PSABlock,
+    RepNCSPELAN4,
+)
 from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.models.faster_blocks import MultiScaleAttention, PartialConv
 from calfnet.models.outputs import RawOutputs
 from calfnet.progress import say
+from calfnet.pruning.workload import TRACE_SIZE
 
-# These reshape or split their channels by a stored width, so they cannot be cut.
-WHOLE_BLOCKS = (PSABlock, ABlock, PartialConv, MultiScaleAttention)
-TRACE_SIZE = 64
+# These reshape or split their channels by a stored width, or cannot be traced, so they are not cut.
+WHOLE_BLOCKS = (
+    *(PSA, PSABlock, ABlock, PartialConv, MultiScaleAttention),
+    *(RepNCSPELAN4, ELAN1, ADown, CBLinear, CIB, nn.ConvTranspose2d),
+)
 
 
 @dataclass(frozen=True)

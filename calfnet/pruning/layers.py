@@ -6,20 +6,23 @@ dropped layer leaves an identity in the blueprint, so the others keep their name
 
 import copy
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from ultralytics.nn.tasks import DetectionModel
 
 from calfnet.errors import CalfnetError
-from calfnet.models.architectures import build_network
+from calfnet.models.architectures import Blueprint, build_network
 from calfnet.models.blocks import load_resized
 from calfnet.models.detector import Detector
-from calfnet.pruning.groups import TRACE_SIZE
+from calfnet.pruning.workload import TRACE_SIZE
 
 Row = list[Any]
+# For a module's name, its new one, or None if it is gone.
+Moves = Mapping[str, str | None]
+Value = TypeVar("Value")
 
 
 def scale_names(network: DetectionModel) -> list[str]:
@@ -29,28 +32,51 @@ def scale_names(network: DetectionModel) -> list[str]:
 
 def without_scales(detector: Detector, scales: Collection[str]) -> Detector:
     """The same detections from the other scales, without the layers that only these needed."""
-    present = scale_names(detector.network)
+    rows, moved = rows_without(detector.network, scales)
+    return rebuilt(detector, rows, detector.network.state_dict(), moved)
+
+
+def rows_without(network: DetectionModel, scales: Collection[str]) -> tuple[list[Row], Moves]:
+    """The blueprint's rows with a head that lacks `scales`, and where its towers move to."""
+    present = scale_names(network)
     kept = [level for level, name in enumerate(present) if name not in scales]
     if not kept or len(kept) + len(scales) > len(present):
         raise CalfnetError(
             f"{'+'.join(sorted(scales))} cannot be dropped: the model's scales are"
             f" {', '.join(present)}, and one must stay."
         )
-    rows, head = _rows(detector), len(detector.network.model) - 1
-    rows[head][0] = [rows[head][0][level] for level in kept]
-    state = {}
-    for key, tensor in detector.network.state_dict().items():
-        tower = re.fullmatch(rf"(model\.{head}\.cv[23]\.)(\d+)(\..*)", key)
-        if not tower:
-            state[key] = tensor
-        elif int(tower[2]) in kept:
-            state[f"{tower[1]}{kept.index(int(tower[2]))}{tower[3]}"] = tensor
-    return _rebuilt(detector, rows, state)
+    rows = _rows(network)
+    rows[-1][0] = [rows[-1][0][level] for level in kept]
+    moved = {
+        f"{towers}.{level}": f"{towers}.{kept.index(level)}" if level in kept else None
+        for towers in (f"model.{len(rows) - 1}.{side}" for side in ("cv2", "cv3"))
+        for level in range(len(present))
+    }
+    return rows, moved
+
+
+def only_needed_by(network: DetectionModel, scales: Collection[str]) -> list[str]:
+    """The names of the layers and towers that go with `scales`."""
+    rows, moved = rows_without(network, scales)
+    layers = [f"model.{index}" for index in set(range(len(rows))) - _needed(rows)]
+    return layers + [name for name, place in moved.items() if place is None]
+
+
+def renamed(by_name: Mapping[str, Value], moved: Moves) -> dict[str, Value]:
+    """What was kept under the names of modules or their parts, after those modules have moved."""
+    result = {}
+    for name, value in by_name.items():
+        old = next((old for old in moved if f"{name}.".startswith(f"{old}.")), None)
+        if old is None:
+            result[name] = value
+        elif new := moved[old]:
+            result[new + name.removeprefix(old)] = value
+    return result
 
 
 def without_detours(detector: Detector) -> Detector:
     """Without the neck's way down to maps finer than the finest scale, and back. Needs a refit."""
-    network, rows = detector.network, _rows(detector)
+    network, rows = detector.network, _rows(detector.network)
     shapes, state = _output_shapes(network), network.state_dict()
     finest = max(shapes[source][-1] for source in rows[-1][0])
     for index, (sources, _, name, _) in enumerate(rows):
@@ -63,7 +89,7 @@ def without_detours(detector: Detector) -> Detector:
                 is_inside = key.startswith(f"model.{index + 1}.") and tensor.ndim == 4
                 if is_inside and re.fullmatch(r"cv[01]\.conv\.weight", key.split(".", 2)[2]):
                     state[key] = tensor[:, shapes[first][1] :]
-    return _rebuilt(detector, rows, state)
+    return rebuilt(detector, rows, state)
 
 
 def droppable_blocks(network: DetectionModel) -> list[int]:
@@ -82,24 +108,26 @@ def last_block_width(network: DetectionModel, layer: int) -> int:
 
 def without_blocks(detector: Detector, layers: Collection[int]) -> Detector:
     """Without the last bottleneck of each of `layers`. Needs a refit."""
-    network, rows = detector.network, _rows(detector)
-    state, blueprint = network.state_dict(), network.yaml
+    network, rows = detector.network, _rows(detector.network)
+    state = network.state_dict()
+    for layer in layers:
+        rows[layer][1] = repeats_for(network.yaml, len(network.model[layer].m) - 1)
+        key = f"model.{layer}.cv2.conv.weight"
+        state[key] = state[key][:, : -last_block_width(network, layer)]
+    return rebuilt(detector, rows, state)
+
+
+def repeats_for(blueprint: Blueprint, count: int) -> int:
+    """What a row must ask for, since Ultralytics' parser multiplies repeats by a model's depth."""
     depth = blueprint.get("depth_multiple", 1)
     if scales := blueprint.get("scales"):
         depth = scales[blueprint.get("scale") or next(iter(scales))][0]
-    for layer in layers:
-        left = len(network.model[layer].m) - 1
-        # Ultralytics' parser multiplies repeats above 1 by the model's depth.
-        rows[layer][1] = round(left / depth) if left > 1 else left
-        key = f"model.{layer}.cv2.conv.weight"
-        state[key] = state[key][:, : -last_block_width(network, layer)]
-    return _rebuilt(detector, rows, state)
+    return round(count / depth) if count > 1 else count
 
 
-def _rows(detector: Detector) -> list[Row]:
+def _rows(network: DetectionModel) -> list[Row]:
     """A copy of the blueprint's rows, whose inputs count from the start. The image is -1."""
-    blueprint = detector.network.yaml
-    rows = copy.deepcopy(blueprint["backbone"] + blueprint["head"])
+    rows = copy.deepcopy(network.yaml["backbone"] + network.yaml["head"])
     for index, row in enumerate(rows):
         sources = [source + index * (source < 0) for source in _sources(row)]
         row[0] = sources if isinstance(row[0], list) else sources[0]
@@ -123,19 +151,37 @@ def _output_shapes(network: DetectionModel) -> list[torch.Size]:
     return shapes
 
 
-def _rebuilt(detector: Detector, rows: list[Row], state: dict[str, torch.Tensor]) -> Detector:
-    """The network of `rows` with the weights in `state`, less the layers that nothing reads."""
+def _needed(rows: list[Row]) -> set[int]:
     needed = {len(rows) - 1}
     for index, row in reversed(list(enumerate(rows))):
+        if index in needed:
+            needed.update(_sources(row))
+    return needed
+
+
+def rebuilt(
+    detector: Detector,
+    rows: list[Row],
+    state: Mapping[str, torch.Tensor],
+    moved: Moves | None = None,
+    skipped: Collection[str] = (),
+) -> Detector:
+    """The network of `rows` with the weights in `state`, less the layers that nothing reads.
+
+    `state` and `skipped`, the modules that become an identity, go by the names before the move.
+    """
+    needed = _needed(rows)
+    for index, row in enumerate(rows[:-1]):
+        sources = [-1 if source == index - 1 else source for source in _sources(row)]
+        row[0] = sources if isinstance(row[0], list) else sources[0]
         if index not in needed:
             rows[index] = [-1, 1, "nn.Identity", []]
-            continue
-        needed.update(_sources(row))
-        if index < len(rows) - 1:
-            sources = [-1 if source == index - 1 else source for source in _sources(row)]
-            row[0] = sources if isinstance(row[0], list) else sources[0]
-    split = len(detector.network.yaml["backbone"])
-    blueprint = detector.network.yaml | {"backbone": rows[:split], "head": rows[split:]}
-    network = build_network(blueprint, len(detector.classes))
-    load_resized(network, state)
+    blueprint = detector.network.yaml
+    split = len(blueprint["backbone"])
+    replaced = renamed(
+        blueprint.get("replaced", {}) | dict.fromkeys(skipped, "Identity"), moved or {}
+    )
+    changes = {"backbone": rows[:split], "head": rows[split:], "replaced": replaced}
+    network = build_network(blueprint | changes, len(detector.classes))
+    load_resized(network, renamed(state, moved or {}))
     return replace(detector, network=network)

@@ -8,12 +8,13 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import DetectionModel
 
-from calfnet.models.outputs import RawOutputs
-from calfnet.pruning.calibration import Calibration, Sampled, centred, patches
+from calfnet.pruning.calibration import Calibration, Sampled
+from calfnet.pruning.regression import add_lower_products, centred, channel_moments, patches
 
 # The pull toward the kept weights, as a share of the inputs' mean variance.
 RIDGE = 1e-3
@@ -24,34 +25,56 @@ ROUNDS = 3
 def refit(network: DetectionModel, calibration: Calibration, kept: Mapping[str, Tensor]) -> None:
     """Repair `network` in place. `kept` marks, by layer, the parent's outputs that remain."""
     network.to(calibration.images.device, memory_format=torch.channels_last)
-    hooks = []
+    repaired = []
     for name, layer in network.named_modules():
         sampled = calibration.layers.get(name)
-        if sampled and layer.groups == 1 and layer.dilation == (1, 1):
-            unit = network.get_submodule(name.rpartition(".")[0])
-            hook = functools.partial(_repair, unit, sampled, kept.get(name, slice(None)))
-            hooks.append(layer.register_forward_hook(hook))
-    RawOutputs(network)(calibration.images)
-    for handle in hooks:
-        handle.remove()
+        if not (sampled and layer.groups == 1 and layer.dilation == (1, 1)):
+            continue
+        unit = network.get_submodule(name.rpartition(".")[0])
+        if layer.bias is not None or hasattr(unit, "bn"):
+            layer.forward = functools.partial(
+                _repair, unit, layer, sampled, kept.get(name, slice(None))
+            )
+            repaired.append(layer)
+    _run(network, calibration.images)
+    for layer in repaired:
+        del layer.forward
     network.to("cpu", memory_format=torch.contiguous_format)
 
 
+def _run(network: DetectionModel, maps: Tensor) -> None:
+    """Pass through every layer, holding only the maps that a later one reads."""
+    *body, head = network.model
+    held: dict[int, Tensor] = {}
+    for index, layer in enumerate(body):
+        held[-1] = maps
+        maps = layer(held[layer.f] if isinstance(layer.f, int) else [held[f] for f in layer.f])
+        wanted = {f for later in network.model[index + 1 :] for f in np.ravel(later.f)} - {-1}
+        held = {f: each for f, each in (held | {index: maps}).items() if f in wanted}
+    for level, source in enumerate(head.f):
+        for towers in (head.cv2, head.cv3):
+            towers[level](held[source])
+
+
 def _repair(
-    unit: Any,
-    sampled: Sampled,
-    kept: Tensor | slice,
-    layer: nn.Conv2d,
-    inputs: tuple[Tensor],
-    output: Tensor,
+    unit: Any, layer: nn.Conv2d, sampled: Sampled, kept: Tensor | slice, inputs: Tensor
 ) -> Tensor:
     """Refit `layer`, which is part of `unit`, and give its new output."""
+    intercept = _solve(unit, layer, sampled, kept, inputs)
+    output = nn.Conv2d.forward(layer, inputs)
+    if layer.bias is None:
+        _renormalise(unit.bn, output, intercept, sampled.mean[kept], sampled.variance[kept])
+    return output
+
+
+def _solve(
+    unit: Any, layer: nn.Conv2d, sampled: Sampled, kept: Tensor | slice, inputs: Tensor
+) -> Tensor:
+    """Set the layer's weights, and give the regression's intercept."""
     norm = getattr(unit, "bn", None)
-    if norm is None and layer.bias is None:
-        return output
-    rows = patches(layer, inputs[0], sampled.positions)
+    rows = patches(layer, inputs, sampled.positions)
     design, centre = centred(rows, sampled.weights)
-    gram = design.T @ design
+    gram = add_lower_products(design.new_zeros([design.shape[1]] * 2), design)
     pull = RIDGE * gram.diagonal().mean() + 1e-8
     factor = torch.linalg.cholesky(gram.double() + pull * torch.eye(len(gram), device=gram.device))
     prior = layer.weight.flatten(1).T
@@ -80,10 +103,7 @@ def _repair(
     layer.weight.copy_(kernel.T.view(layer.weight.shape))
     if layer.bias is not None:
         layer.bias.copy_(intercept)
-    output = layer.forward(inputs[0])
-    if layer.bias is None:
-        _renormalise(norm, output, intercept, sampled.mean[kept], sampled.variance[kept])
-    return output
+    return intercept
 
 
 def _renormalise(
@@ -93,9 +113,7 @@ def _renormalise(
 
     Fine-tuning uses each batch's own statistics, and would otherwise undo part of the refit.
     """
-    rows = output.permute(0, 2, 3, 1).flatten(0, 2)
-    mean = rows.mean(0)
-    variance = (rows - mean).square_().mean(0)
+    mean, variance = channel_moments(output)
     gain = norm.weight / (norm.running_var + norm.eps).sqrt()
     norm.running_mean += mean - mean_before
     norm.bias += gain * (mean - mean_before + intercept)

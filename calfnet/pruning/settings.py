@@ -31,9 +31,13 @@ class Cut:
     refit: bool = True
     of_gflops: float | None = None
     """What sp is counted from, if not the parent: an ancestor that had more layers."""
+    max_ms: float | None = None
+    """A budget for the latency that the pruner's profile predicts. The cut meets sp too."""
 
     def __post_init__(self) -> None:
         check_ranges(self, 1, math.inf, "sp", "round", "min_width")
+        if self.max_ms is not None:
+            check_ranges(self, 0, math.inf, "max_ms")
 
 
 def parts_of(drop: str) -> frozenset[str]:

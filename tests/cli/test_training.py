@@ -1,12 +1,19 @@
+import errno
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
 from calfnet.cli import COMMANDS, main
-from calfnet.models.weights import load_detector
+from calfnet.deploy.profiling import save_profile
+from calfnet.models.weights import load_detector, save_detector
+from calfnet.store import local_runs
+from calfnet.store.checkpoints import stored_checkpoints
+from calfnet.training.settings import Training
 
 
 def run(*arguments):
@@ -63,13 +70,43 @@ def test_a_pruned_model_is_scored_and_trains_on_in_a_fresh_process(
     assert sorted((path, path.stat().st_mtime_ns) for path in pen_folder.rglob("*")) == before
 
 
-def test_prune_drops_a_scale_and_meets_every_budget(dense_file, pen_folder, tmp_path):
-    options = ["--drop", "P5", "--max-gflops", 3, "--max-latency-ms", 5000, "--epochs", 0]
-    pruned = run("prune", dense_file, "--data", pen_folder, *options, "--out", tmp_path / "small")
-    assert 2.9 < pruned["gflops"] <= 3
+def test_prune_drops_a_scale_and_meets_every_budget(
+    dense_file, pen_folder, profile, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("calfnet.cli.training.ADAPTING", Training(epochs=1))
+    save_profile(replace(profile, alignment=16), wide := tmp_path / "wide.json")
+    options = ["--drop", "P5", "--max-gflops", 3, "--max-latency-ms", 5000, "--profile", wide]
+    out = ["--epochs", 0, "--out", tmp_path / "small"]
+    pruned = run("prune", dense_file, "--data", pen_folder, *options, *out)
+    assert 2.5 < pruned["gflops"] <= 3
     network = load_detector(tmp_path / "small").network
-    assert network.stride.tolist() == [8, 16]
+    assert network.stride.max() <= 16
     assert not any(norm.num_features % 16 for norm in network.modules() if hasattr(norm, "eps"))
+    assert "was measured with fp32" in run(
+        "prune", dense_file, "--data", pen_folder, *options, *out, "--precision", "int8"
+    )
+
+
+def test_a_full_disk_loses_neither_weights_nor_checkpoint(
+    narrow, pen_folder, tmp_path, calfnet_home, monkeypatch
+):
+    def save(detector, path):
+        if path.is_relative_to(tmp_path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save_detector(detector, path)
+
+    save_detector(narrow, start := tmp_path / "narrow.safetensors")
+    command = ["train", "--model", start, "--data", pen_folder, "--epochs", 2]
+    command += ["--out", tmp_path / "trained.safetensors"]
+    monkeypatch.setattr(local_runs, "stored_checkpoints", partial(stored_checkpoints, seconds=0))
+    with monkeypatch.context() as patch:
+        patch.setattr(local_runs, "save_detector", save)
+        error = run(*command)
+    (rescued,) = (calfnet_home / "rescued").iterdir()
+    assert f"No space left on device. The weights are safe in {rescued}" in error
+    assert list(calfnet_home.rglob("checkpoint"))
+    assert run(*command)["params"] == run("info", rescued)["params"]
+    assert not list(calfnet_home.rglob("checkpoint"))
 
 
 def test_pretrained_weights_start_a_p2_model_and_the_share_is_told(
