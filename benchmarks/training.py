@@ -5,14 +5,14 @@ epoch is loading, augmentation, both passes, the optimiser and the weight averag
 left out on both sides, and so is each turn's first epoch. Without DATA it uses synthetic frames.
 """
 
-import multiprocessing
 import os
 import platform
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +21,7 @@ import torch
 from ultralytics.utils.cpu import CPUInfo
 
 from benchmarks.baseline import train_ultralytics, write_yolo
+from benchmarks.processes import in_processes
 from calfnet.cli.output import table
 from calfnet.data.dataset import Dataset
 from calfnet.data.decoded import Frames
@@ -35,8 +36,10 @@ from calfnet.training.settings import Training
 from calfnet.training.trainer import Trainer
 
 
-def epoch_seconds(side: str, weights: Path, dataset: Dataset, epochs: int) -> list[float]:
-    """One turn of one side."""
+def epoch_seconds(
+    side: str, weights: Path, dataset: Dataset, epochs: int, together: Barrier
+) -> list[float]:
+    """One turn of one side. Trials that run at once start each epoch `together`."""
     say(f"{side} has {torch.get_num_threads()} threads")
     detector = load_detector(weights)
     if side.startswith("ultralytics"):
@@ -49,8 +52,10 @@ def epoch_seconds(side: str, weights: Path, dataset: Dataset, epochs: int) -> li
     trainer = Trainer(detector, frames, settings, best_device())
     seconds = []
     for epoch in range(epochs):
+        together.wait()
         start = time.perf_counter()
         trainer.run_epoch(epoch)
+        together.wait()
         seconds.append(time.perf_counter() - start)
     return seconds
 
@@ -64,14 +69,26 @@ def speeds(
     for side in sides * turns:
         # calfnet shortens OpenMP's spinning, which its peer must not inherit.
         variables = {"GOMP_SPINCOUNT": "300000"} if side.startswith("ultralytics") else {}
-        pool = ProcessPoolExecutor(trials[side], multiprocessing.get_context("spawn"))
-        with patch.dict(os.environ, variables), pool:
-            job = (epoch_seconds, side, weights, dataset, 1 + epochs)
-            for run in [pool.submit(*job) for _ in range(trials[side])]:
-                seconds[side] += run.result()[1:]
+        job = partial(epoch_seconds, side, weights, dataset, 1 + epochs)
+        with patch.dict(os.environ, variables):
+            seconds[side] += in_processes(job, trials[side])[0][1:]
         say(f"{weights.stem}, {side}: {[round(value, 2) for value in seconds[side]]} s")
     images = len(dataset.split("train"))
     return {side: trials[side] * images / statistics.median(seconds[side]) for side in sides}
+
+
+def saved_model(model: str, dataset: Dataset, imgsz: int, folder: Path) -> Path:
+    """The paper's network with random weights, "dense" or "pruned" to a third of its FLOPs."""
+    detector = new_detector("yolov8n-p2", dataset.classes, imgsz)
+    if model == "pruned":
+        detector = Pruner(detector).prune(Cut(sp=3, method="lamp", scope="layer", refit=False))
+    save_detector(detector, weights := folder / f"{model}-{imgsz}.safetensors")
+    return weights
+
+
+def machine() -> str:
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    return f"{CPUInfo.name()} ({platform.machine()}), {torch.get_num_threads()} threads, {gpu}"
 
 
 @click.command(help=__doc__)
@@ -105,17 +122,11 @@ def main(
         samples = dataset.split("train")[:images] + dataset.split("val")[:8]
         dataset = replace(dataset, samples=samples)
         for imgsz, model in ((imgsz, model) for imgsz in sizes for model in models):
-            detector = new_detector("yolov8n-p2", dataset.classes, imgsz)
-            if model == "pruned":
-                detector = Pruner(detector).prune(
-                    Cut(sp=3, method="lamp", scope="layer", refit=False)
-                )
-            save_detector(detector, weights := folder / f"{model}-{imgsz}.safetensors")
+            weights = saved_model(model, dataset, imgsz, folder)
             speed = speeds(sides, weights, dataset, epochs, turns, packed)
             peer = max(value for side, value in speed.items() if side.startswith("ultralytics"))
             rows.append([model, imgsz, *(f"{v:.1f} ({v / peer:.2f}x)" for v in speed.values())])
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    click.echo(f"{CPUInfo.name()} ({platform.machine()}), {torch.get_num_threads()} threads, {gpu}")
+    click.echo(machine())
     click.echo(table(["model", "imgsz", *sides], rows))
 
 

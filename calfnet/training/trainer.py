@@ -148,6 +148,7 @@ class Trainer:
         forward: Forward = outputs
         if self.device.type == "cuda" and self.batches * settings.epochs >= GRAPH_STEPS:
             forward = checked(outputs, cuda_graphed, next(self._batches(0))[0], autocast)
+            torch.cuda.empty_cache()  # Other trials can use what the check's plain step took.
         return _YoloLosses(self.network, forward, loss, autocast)
 
     def _groups(self) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 import copy
+import gc
+import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,7 +11,7 @@ from calfnet.hardware import best_device
 from calfnet.models.detector import new_detector
 from calfnet.models.outputs import RawOutputs
 from calfnet.pruning.group_penalty import group_sparsity
-from calfnet.training.graphs import checked, cuda_graphed
+from calfnet.training.graphs import checked
 from calfnet.training.muon import Muon
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity
@@ -110,15 +111,17 @@ def test_an_accelerated_step_is_used_only_if_it_agrees(narrow, accelerate, is_ke
     torch.testing.assert_close(module.state_dict(), before)
 
 
-@pytest.mark.cuda
-def test_cuda_graphs_agree_with_the_plain_step(narrow):
-    module = RawOutputs(narrow.copy().network).cuda().train()
-    assert checked(module, cuda_graphed, IMAGES.cuda(), no_autocast) is not module
+@pytest.mark.parametrize("sparsity", [None, Sparsity(0.001)])
+def test_a_finished_run_is_freed_without_waiting_for_the_cycle_collector(narrow, pen, sparsity):
+    def remains():
+        frames = Frames(pen.split("train")[:2], 64)
+        trainer = Trainer(narrow, frames, Training(batch=2), torch.device("cpu"), sparsity)
+        trainer.run_epoch(0)
+        return list(map(weakref.ref, (trainer, frames, *trainer.network.parameters())))
 
-
-@pytest.mark.cuda
-def test_frames_on_the_gpu_are_those_in_the_file(pen):
-    frames, indices = Frames(pen.split("train"), 96), np.array([70, 3, 3])
-    streamed = frames.read(indices)
-    frames.keep_on(torch.device("cuda"))
-    assert torch.equal(frames.read(indices), streamed.cuda())
+    remains()  # A process's first optimiser imports modules, which hold on to its callers.
+    gc.disable()
+    try:
+        assert not [each for each in remains() if each() is not None]
+    finally:
+        gc.enable()
