@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -143,6 +144,20 @@ def test_a_via_box_takes_its_last_listed_label_that_is_kept(tmp_path):
     assert check(tmp_path, drop=["ruminating"]).boxes == {"standing": 1, "lying": 1}
 
 
+@pytest.mark.parametrize("write", [exports.via, exports.via2_csv])
+def test_vias_rows_may_have_been_through_a_spreadsheet(tmp_path, write):
+    items = stills()
+    (file,) = write(tmp_path, items).glob("*.csv")
+    lines = file.read_text().splitlines()
+    start = next(n for n, line in enumerate(lines) if "_id," in line)
+    header, *rows = csv.reader(lines[start:])
+    with file.open("w") as saved:
+        saved.writelines(f"{line}\n" for line in lines[:start])
+        rows = [row[::-1] for row in ([title.upper() for title in header], *rows)]
+        csv.writer(saved, delimiter=";", quoting=csv.QUOTE_ALL).writerows(rows)
+    assert content(load_dataset(tmp_path)) == truth(items)
+
+
 def test_a_label_file_without_its_images_is_still_counted(tmp_path):
     items = stills()
     exports.via(tmp_path, items)
@@ -160,6 +175,13 @@ def test_several_formats_in_one_folder_need_a_choice(tmp_path):
     with pytest.raises(CalfnetError, match=r"several formats: yolo .*, voc"):
         load_dataset(tmp_path)
     assert content(check(tmp_path, label_format="voc").trusted()) == truth(items)
+
+
+def test_a_folder_that_is_marked_as_ignored_is_no_part_of_the_dataset(tmp_path):
+    items = stills()
+    save(exports.voc(tmp_path, items) / "pictures" / "drawn.jpg", items[0].pixels)
+    save(tmp_path / "pictures" / ".calfnetignore", "")
+    assert content(load_dataset(tmp_path)) == truth(items)
 
 
 def test_ava_is_refused_by_name(tmp_path):

@@ -41,7 +41,7 @@ def _read_file(export: Export, file: Path, content: dict[str, Any]) -> None:
     }
     # Roboflow adds the project itself as a category, which no box has.
     names = {
-        number: normal(str(category["name"]))
+        number: "" if category["name"] is None else normal(str(category["name"]))
         for number, category in categories.items()
         if number in used or category["name"] not in parents
     }

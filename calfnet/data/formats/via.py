@@ -4,8 +4,8 @@ A box there may have several labels, and a detector's box has one. It takes the 
 last in the file's list of options: CBVD-5 lists postures first, then the activities done in them.
 """
 
-import csv
 import json
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ from calfnet.data.formats.folder import Folder, normal, split_in_name
 from calfnet.data.formats.shapes import ellipse_corners, enclose
 from calfnet.errors import CalfnetError
 
-CSV_MARKS = re.compile(rb"VGG Image Annotator|spatial_coordinates")
+CSV_MARKS = re.compile(rb"VGG Image Annotator|spatial_coordinates", re.IGNORECASE)
 JSON_MARKS = re.compile(rb'"fid_list"\s*:')
 RECTANGLE, CIRCLE, ELLIPSE, POLYGON, EXTREME_RECTANGLE, EXTREME_CIRCLE = 2, 3, 4, 7, 8, 9
 Options = dict[tuple[str, str], str]
@@ -37,23 +37,31 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
 
 def _read_csv(export: Export, file: Path) -> None:
     folder = export.folder
-    lines = folder.read_lines(file)
-    options, columns = _header(folder.name(file), lines)
+    rows = folder.read_table(file, lambda cell: _column(cell) == "file_list")
+    notes = (re.match(r"# ATTRIBUTE = (.*)", line) for _, line in folder.read_lines(file))
+    try:
+        options = _options(json.loads(next(filter(None, notes))[1]))
+        columns = list(map(_column, rows[0][1]))
+    except (*MALFORMED, StopIteration) as error:
+        raise CalfnetError(
+            f"{folder.name(file)}: its '# ATTRIBUTE =' or '# CSV_HEADER =' line is missing or was "
+            "altered, as a spreadsheet does. Use the file as VIA exported it."
+        ) from error
     export.classes += options.values()
     entries: dict[str, Entry] = {}
-    for number, line in lines:
-        if line.lstrip('"').startswith("#") or not line.strip(',"'):
+    for number, cells in rows:
+        if cells == rows[0][1] or cells[0].startswith("#"):
             continue
+        row = dict(zip(columns, cells, strict=False))
         try:
-            row = dict(zip(columns, next(csv.reader([line], skipinitialspace=True)), strict=False))
             (image,) = json.loads(row["file_list"])
             if image not in entries:
                 entries[image] = export.named_entry(str(image), file, number, split_in_name(file))
-        except (*MALFORMED, csv.Error) as error:
+        except MALFORMED as error:
             # Its image is not known, so no image could be left out in its place.
             raise CalfnetError(
-                f"{folder.name(file)} line {number}: expected {','.join(columns)} with one "
-                "file in file_list. Use the file as VIA exported it, with commas."
+                f"{folder.name(file)} line {number}: file_list must hold one file, as in "
+                '["pen.jpg"]. Use the file as VIA exported it.'
             ) from error
         try:
             shape, values = json.loads(row["spatial_coordinates"]), json.loads(row["metadata"])
@@ -63,17 +71,9 @@ def _read_csv(export: Export, file: Path) -> None:
             export.error(entries[image], "bad row", message, number)
 
 
-def _header(name: str, lines: list[tuple[int, str]]) -> tuple[Options, list[str]]:
-    """The options, and the columns."""
-    comments = {m[1]: m[2] for _, line in lines if (m := re.match(r"# (\w+) = (.*)", line))}
-    try:
-        options = _options(json.loads(comments["ATTRIBUTE"]))
-        return options, [column.strip() for column in comments["CSV_HEADER"].split(",")]
-    except MALFORMED as error:
-        raise CalfnetError(
-            f"{name}: its '# ATTRIBUTE =' or '# CSV_HEADER =' line is missing or was altered, as "
-            "a spreadsheet does. Use the file as VIA exported it."
-        ) from error
+def _column(title: str) -> str:
+    """One title follows `# CSV_HEADER =`."""
+    return title.rpartition("=")[2].strip().lower().replace(" ", "_")
 
 
 def _read_project(export: Export, file: Path) -> None:
@@ -81,7 +81,7 @@ def _read_project(export: Export, file: Path) -> None:
     try:
         options = _options(project["attribute"])
         export.classes += options.values()
-        for region in project["metadata"].values():
+        for _, region in sorted(project["metadata"].items()):
             (key,) = map(str, project["view"][str(region["vid"])]["fid_list"])
             if key not in entries:
                 image = project["file"][key]["fname"]
@@ -89,15 +89,20 @@ def _read_project(export: Export, file: Path) -> None:
             _read_region(export, entries[key], region["xy"], region["av"], options, None)
     except MALFORMED as error:
         raise CalfnetError(
-            f"{export.folder.name(file)} is not a VIA 3 project with one image in each view."
+            f"{export.folder.name(file)} is not as VIA 3 saves a project of images: each region "
+            "needs numbers in xy, and a view of one file."
         ) from error
 
 
 def _options(attributes: dict[str, Any]) -> Options:
+    def as_listed(items: dict[str, Any]) -> list[tuple[str, Any]]:
+        """JavaScript lists numeric keys first, by their value."""
+        return sorted(items.items(), key=lambda i: int(i[0]) if i[0].isdecimal() else math.inf)
+
     return {
         (key, option): normal(label)
-        for key, attribute in attributes.items()
-        for option, label in attribute.get("options", {}).items()
+        for key, attribute in as_listed(attributes)
+        for option, label in as_listed(attribute.get("options", {}))
     }
 
 
@@ -109,8 +114,8 @@ def _read_region(
     options: Options,
     line: int | None,
 ) -> None:
-    kind, *numbers = coordinates or [None]
-    if (points := _outline(kind, list(map(float, numbers)))) is None:
+    kind, *numbers = list(map(float, coordinates)) or [0]
+    if (points := _outline(kind, numbers)) is None:
         export.note(entry, "not a box", "a point, a line or a tag, and not used", line)
         return
     if kind not in (RECTANGLE, EXTREME_RECTANGLE):
@@ -133,7 +138,7 @@ def _read_region(
     entry.shapes.append(enclose(name, points, line)._replace(others=tuple(others)))
 
 
-def _outline(kind: int | None, numbers: list[float]) -> list[float] | None:
+def _outline(kind: float, numbers: list[float]) -> list[float] | None:
     if kind == RECTANGLE:
         left, top, width, height = numbers
         return [left, top, left + width, top + height]

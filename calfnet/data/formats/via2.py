@@ -12,7 +12,7 @@ from calfnet.data.formats.folder import Folder, normal, split_in_name
 from calfnet.data.formats.shapes import ellipse_corners, enclose
 from calfnet.errors import CalfnetError
 
-MARKS = re.compile(rb'region_shape_attributes|"(shape_attributes|_via_img_metadata)"\s*:')
+MARKS = re.compile(rb'(?i)region.shape.attributes|"(shape_attributes|_via_img_metadata)"\s*:')
 COLUMNS = ("filename", "region_shape_attributes", "region_attributes")
 CLASS_ATTRIBUTES = ("label", "category", "behaviour", "behavior")
 UNNAMED = "object"
@@ -52,8 +52,8 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
 
 def _csv_regions(folder: Folder, file: Path) -> Iterator[Region]:
     header: list[str] = []
-    for line, cells in folder.read_table(file, lambda cell: cell.lower() == COLUMNS[1]):
-        names = [cell.lower().lstrip("#") for cell in cells]
+    for line, cells in folder.read_table(file, lambda cell: _column(cell) == COLUMNS[1]):
+        names = list(map(_column, cells))
         try:
             if not header or names == header:
                 header = names
@@ -68,6 +68,11 @@ def _csv_regions(folder: Folder, file: Path) -> Iterator[Region]:
             ) from error
     if not header:
         raise CalfnetError(f"{folder.name(file)} needs VIA 2's header row, with {COLUMNS[1]}.")
+
+
+def _column(title: str) -> str:
+    """VIA 1 starts its header with #."""
+    return title.lstrip("#").lower().replace(" ", "_")
 
 
 def _json_regions(folder: Folder, file: Path) -> Iterator[Region]:
@@ -117,7 +122,8 @@ def _read_region(export: Export, entry: Entry, region: Region, names: Sequence[s
             return
         entry.shapes.append(enclose(names[0], points, region.line))
     except MALFORMED:
-        export.error(entry, "bad row", f"{what} lacks a number or a known shape", region.line)
+        message = f"{what} is no shape that VIA draws: {str(region.shape)[:80]}"
+        export.error(entry, "bad row", message, region.line)
         return
     if len(names) > 1:  # The file keeps them in the order of ticking, which means nothing.
         message = f"{what} is labelled {' and '.join(names)}, but a box has one class"
