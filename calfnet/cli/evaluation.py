@@ -37,6 +37,7 @@ def eval(model: str, data: str, split: Any, out: Path | None, as_json: bool) -> 
 
     Example: calfnet eval small.safetensors --data barn --split test --out small.html
     """
+    from calfnet.data.dataset import Split
     from calfnet.deploy.comparison import unseen_by_files
     from calfnet.deploy.runtimes import open_predictor
     from calfnet.evaluation.accuracy import match
@@ -47,9 +48,9 @@ def eval(model: str, data: str, split: Any, out: Path | None, as_json: bool) -> 
     if out:
         check_output(out, model, data)
     predictor = open_predictor(path := resolve_model(model))
-    dataset, judged = resolve_dataset(data, whole=split == "all"), split
+    dataset = resolve_dataset(data, whole=split == "all")
+    judged: Split = "test" if split == "all" else split
     if split == "all":
-        judged = "test"
         dataset = replace(dataset, samples=tuple(replace(s, split=judged) for s in dataset.samples))
     dataset = unseen_by_files(dataset, [path], judged)
     summary = Summary(match(predictor, dataset.split(judged), dataset.classes), dataset.classes)

@@ -6,6 +6,8 @@ given to it as an inert record, so no code that the file chooses is run, not eve
 
 import pickle
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,6 @@ from calfnet.errors import CalfnetError
 # Classes are found by name alone, since releases have moved them from one module to another.
 LIBRARIES = {"torch": (nn,), "ultralytics": (modules, block)}
 
-# PyTorch's list of allowed globals belongs to the process.
 _lock = threading.Lock()
 
 
@@ -44,15 +45,14 @@ class Pickled:
 def read_pickle(path: Path) -> Any:
     """What `torch.save` wrote to exactly this file."""
     try:
-        with _lock, path.open("rb") as file:
+        with _no_allowed_globals(), path.open("rb") as file:
             names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-            allowed = [(type("Pickled", (Pickled,), {"path": name}), name) for name in names]
+            records: dict[str, Any] = {n: type("Pickled", (Pickled,), {"path": n}) for n in names}
             # Releases 8.0 to 8.2 saved with dill where it was installed, which names types thus.
-            allowed = [entry for entry in allowed if entry[1] != "dill._dill._load_type"]
-            allowed.append((lambda name: Pickled, "dill._dill._load_type"))
+            records["dill._dill._load_type"] = lambda name: Pickled
+            torch.serialization.add_safe_globals([Pickled, *((r, n) for n, r in records.items())])
             file.seek(0)
-            with torch.serialization.safe_globals([Pickled, *allowed]):
-                return torch.load(file, "cpu", weights_only=True)
+            return torch.load(file, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise CalfnetError(
             f"{path} holds objects that PyTorch's restricted loader refuses, so it is not as"
@@ -60,6 +60,19 @@ def read_pickle(path: Path) -> Any:
         ) from error
     except Exception as error:  # A damaged archive or pickle can raise anything.
         raise CalfnetError(f"{path} is no whole PyTorch checkpoint: {error}") from error
+
+
+@contextmanager
+def _no_allowed_globals() -> Iterator[None]:
+    """PyTorch keeps one list for the process, in which Ultralytics' loader leaves its classes."""
+    with _lock:
+        earlier = torch.serialization.get_safe_globals()
+        torch.serialization.clear_safe_globals()
+        try:
+            yield
+        finally:
+            torch.serialization.clear_safe_globals()
+            torch.serialization.add_safe_globals(earlier)
 
 
 def revived(saved: Pickled) -> nn.Module:

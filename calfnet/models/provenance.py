@@ -103,10 +103,7 @@ def record_for(model: Detector | Trained, classes: Sequence[str]) -> TrainingRec
 
 
 def _supplied_training(dataset: Dataset) -> list[Sample]:
-    samples = dataset.samples + dataset.left_out
-    images = [sample for sample in samples if sample.supplied_split == "train"]
-    # Tools that have no splits call everything train.
-    return images if any(sample.supplied_split in ("val", "test") for sample in samples) else []
+    return [s for s in dataset.samples + dataset.left_out if s.supplied_split == "train"]
 
 
 def _presuming(record: TrainingRecord, dataset: Dataset) -> TrainingRecord:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from ultralytics.nn.modules import Conv
-from ultralytics.nn.tasks import DetectionModel
+from ultralytics.nn.tasks import DetectionModel, torch_safe_load
 
 from calfnet.errors import CalfnetError
 from calfnet.models.architectures import blueprint_of, build_network
@@ -111,6 +111,14 @@ def test_the_names_that_early_releases_and_dill_wrote_are_read(path):
         (b"c__builtin__\nset\n", b"cdill._dill\n_load_type\nX\x03\0\0\0set\x85R"),
     )
     opened_like(source, path)
+
+
+def test_it_opens_after_ultralytics_own_loader_has_run(path):
+    source = ultralytics_checkpoint(path)
+    torch_safe_load(path, safe_only=True)
+    allowed = set(torch.serialization.get_safe_globals())
+    opened_like(source, path)
+    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_a_model_of_one_channel_sees_the_grey_that_it_was_trained_on(path):

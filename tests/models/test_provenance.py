@@ -153,11 +153,17 @@ def test_a_model_without_a_record_has_seen_the_supplied_training_split(barn, bla
 
 def test_a_sound_supplied_split_stays_whole_for_a_model_without_a_record(barn, blank):
     theirs, blocks = replace(blank, record=NO_RECORD), by_time("train", "val", "test")
-    for supplied_of in (blocks, lambda video, frame: "train"):
+    for supplied_of in (blocks, lambda video, frame: None):
         dataset = dealt(barn, blocks, supplied_of)
         assert unseen(dataset, theirs) is dataset
     whole = dealt(barn, by_video(*["val"] * 4), blocks)
     assert names(unseen(whole, theirs), "val") == frames(range(4), range(10, 30))
+
+
+def test_data_that_was_listed_for_training_and_validation_alike_has_all_been_seen(barn, blank):
+    dataset = dealt(barn, by_video("train", "train", "val", "test"), lambda video, frame: "train")
+    with pytest.raises(CalfnetError, match="30 of the 30 images"):
+        unseen(dataset, replace(blank, record=NO_RECORD))
 
 
 def test_stock_weights_have_seen_none_of_the_data(barn, blank):
