@@ -27,11 +27,10 @@ from benchmarks.monitor_videos import (
 )
 from calfnet.cli.output import table
 from calfnet.data.pen import BEHAVIOURS, DEPTH, WIDTH
-from calfnet.monitor.ledger import Ledger
+from calfnet.monitor.database import ResultsDatabase
 from calfnet.monitor.records import Event
 from calfnet.monitor.run import monitor
 from calfnet.monitor.scoring import pairs
-from calfnet.monitor.settings import Settings
 
 SECONDS, FPS, SHORTEST = 300, 4, 2.95
 
@@ -62,11 +61,11 @@ def counts(events: Sequence[Event], mounts: Sequence[Mount]) -> Counter[str]:
 def watched(video: Path, model: Path) -> tuple[dict, list[Event], Counter[str]]:
     """The camera's summary, its events, and its number of visits to each place."""
     with tempfile.TemporaryDirectory() as out:
-        (summary,) = monitor([str(video)], model, Path(out), Settings())["cameras"]
-        with closing(Ledger(Path(out))) as ledger:
-            (camera,) = ledger.cameras()
-            visits = Counter(visit.behaviour for visit in ledger.visits(camera))
-            return summary, list(ledger.events(camera)), visits
+        (summary,) = monitor([str(video)], model, Path(out))["cameras"]
+        with closing(ResultsDatabase(Path(out))) as database:
+            (camera,) = database.cameras()
+            visits = Counter(visit.behaviour for visit in database.visits(camera))
+            return summary, list(database.events(camera)), visits
 
 
 def pens(model: Path, seeds: range) -> str:

@@ -24,8 +24,8 @@ from benchmarks.monitor_videos import camera_video
 from calfnet.cli.output import table
 from calfnet.data.letterbox import input_shape
 from calfnet.data.video.decoding import chosen_frames
+from calfnet.data.video.demuxer import Demuxer
 from calfnet.data.video.files import open_video, stated_seconds
-from calfnet.data.video.reel import Reel
 from calfnet.deploy.export import cached_onnx
 from calfnet.models.weights import load_detector
 from calfnet.monitor.run import monitor
@@ -38,7 +38,7 @@ Side = Callable[[Path, float], object]
 
 def calfnet(model: Path, video: Path, every: float) -> float:
     with tempfile.TemporaryDirectory() as out:
-        return monitor([str(video)], model, Path(out), Settings(every=every))["observed_seconds"]
+        return monitor([str(video)], model, Path(out), [f"every={every}"])["observed_seconds"]
 
 
 def ultralytics(model: Path, imgsz: int | tuple[int, int]) -> Side:
@@ -60,8 +60,8 @@ def decode_all(video: Path, _: float) -> None:
 
 def decode_chosen(video: Path, every: float) -> None:
     with open_video(video) as container, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        reel = Reel(container, every)
-        deque(pool.map(lambda g: deque(chosen_frames(g, reel.stream), 0), reel.groups()), 0)
+        demuxer = Demuxer(container, every)
+        deque(pool.map(lambda g: deque(chosen_frames(g, demuxer.stream), 0), demuxer.groups()), 0)
 
 
 def rates(side: Side, video: Path, every: float) -> tuple[float, float]:

@@ -105,6 +105,14 @@ def camera_video(seconds: int, b_frames: int) -> Path:
     return looped(cached(f"1080p-b{b_frames}.mp4", frames, 25, codec), seconds)
 
 
+def substream_video(seconds: int, b_frames: int) -> Path:
+    """640 x 360 H.264 at 512 kbit/s, likewise."""
+    settings = f"bitrate=512:keyint=50:min-keyint=50:scenecut=0:force-cfr=1:bframes={b_frames}"
+    codec = (H264[0], {"preset": "veryfast", "x264-params": settings})
+    frames = pictures(scene(30_000), PIECE_SECONDS, 25)
+    return looped(cached(f"360p-b{b_frames}.mp4", frames, 25, codec), seconds)
+
+
 def looped(piece: Path, seconds: int) -> Path:
     """A video at 25 fps, repeated to the length."""
     path = piece.with_stem(f"{piece.stem}-{seconds}s")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,13 +64,21 @@ def frames(
     from calfnet.progress import say
 
     spread: Spread = map
+    embedding: Spread = map
     if on_ray:
         from calfnet.services.tasks import map_on_ray
 
-        spread = map_on_ray
+        spread, embedding = map_on_ray, partial(map_on_ray, gpu=True)
     proposer = _proposer(model, confidence) if model else None
     chosen = choose_frames(
-        videos, count, out, every=every, embedder=embedder, proposer=proposer, spread=spread
+        videos,
+        count,
+        out,
+        every=every,
+        embedder=embedder,
+        proposer=proposer,
+        spread=spread,
+        spread_embedding=embedding,
     )
     for problem in chosen.problems:
         say(f"Note: {problem}.")

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import click
@@ -10,15 +11,30 @@ from calfnet.cli.output import emit, json_option, table
 from calfnet.errors import CalfnetError
 
 
+class _NoPermission(click.ClickException):
+    """Its own status tells a service manager not to restart, and so try the password again."""
+
+    exit_code = 77
+
+
 @click.command()
-@click.argument("videos", metavar="VIDEO...", nargs=-1, required=True, envvar="CALFNET_CAMERAS")
-@click.option("--model", required=True, help="Weights, an export or models:/name@alias.")
+@click.argument("videos", metavar="[VIDEO]...", nargs=-1, envvar="CALFNET_CAMERAS")
+@click.option("--model", help="Weights, an export or models:/name@alias. Default: the last run's.")
 @click.option(
     "--out", required=True, type=Path, help="The folder of results, which later runs add to."
 )
 @click.option("--every", type=float, help="Seconds between the frames that the model sees: 0.5.")
 @click.option(
     "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Change a threshold."
+)
+@click.option(
+    "--zones", type=Path, metavar="FILE", help="Masks and named zones, as drawn on zones.html."
+)
+@click.option(
+    "--pattern",
+    "patterns",
+    multiple=True,
+    help="How your recorder names its files: '{camera}_%d.%m.%Y_%H%M%S'.",
 )
 @click.option(
     "--start",
@@ -38,53 +54,91 @@ from calfnet.errors import CalfnetError
 @click.option(
     "--webhook", metavar="URL", envvar="CALFNET_WEBHOOK", help="POST each mounting event here."
 )
+@click.option(
+    "--notify",
+    "urls",
+    metavar="URL",
+    multiple=True,
+    envvar="CALFNET_NOTIFY",
+    help="Send each mount's picture to this Apprise address, such as ntfys://ntfy.sh/TOPIC.",
+)
+@click.option(
+    "--cooldown",
+    type=click.FloatRange(0),
+    default=60.0,
+    show_default=True,
+    help="The least seconds between a camera's messages about mounts.",
+)
+@click.option(
+    "--down-after",
+    type=click.FloatRange(10),
+    default=600.0,
+    show_default=True,
+    help="Seconds unobserved, after which a message says that a camera is down.",
+)
 @click.option("--ray", "on_ray", is_flag=True, help="Spread the files over a Ray cluster.")
 @json_option
 def monitor(
     videos: tuple[str, ...],
-    model: str,
+    model: str | None,
     out: Path,
     every: float | None,
     assignments: tuple[str, ...],
+    zones: Path | None,
+    patterns: tuple[str, ...],
     start: datetime | None,
     seconds: float | None,
     annotate: bool,
     boris: bool,
     webhook: str | None,
+    urls: tuple[str, ...],
+    cooldown: float,
+    down_after: float,
     on_ray: bool,
     as_json: bool,
 ) -> None:
     """Turn video into time budgets, bouts, visits and mounting events.
 
     VIDEO is a file, a folder or an rtsp:// address, and NAME=VIDEO names its camera. Run it again
-    to resume, or to add new files: nothing is counted twice.
+    to resume, or to add new files: nothing is counted twice. Other zones or thresholds are
+    applied to all the footage so far, and need no VIDEO.
 
     Example: calfnet monitor recordings/ --model best.safetensors --out results/
     """
-    from calfnet.monitor.settings import Settings
-
-    settings = (Settings() if every is None else Settings(every=every)).assigned(assignments)
-
+    from calfnet.deploy.runtimes import runtime_of
     from calfnet.monitor import run
-    from calfnet.store.registry import resolve_model
+    from calfnet.monitor.logins import LoginRefusedError
+    from calfnet.monitor.notify import Alerts
 
+    path, name = Path(model).expanduser() if model else None, ""
+    if model and model.startswith("models:"):
+        from calfnet.store.registry import resolve_model
+
+        path, name = resolve_model(model), model
     spread = None
     if on_ray:
         from calfnet.services.tasks import map_on_ray
 
-        spread = map_on_ray
-    result = run.monitor(
-        videos,
-        resolve_model(model),
-        out,
-        settings,
-        start=start,
-        seconds=seconds,
-        annotate=annotate,
-        boris=boris,
-        webhook=webhook,
-        spread=spread,
-    )
+        spread = partial(map_on_ray, gpu=not path or runtime_of(path) in ("torch", "engine"))
+    try:
+        result = run.monitor(
+            videos,
+            path,
+            out,
+            [f"every={every}"] * (every is not None) + list(assignments),
+            model_name=name,
+            zones=zones,
+            patterns=patterns,
+            start=start,
+            seconds=seconds,
+            annotate=annotate,
+            boris=boris,
+            webhook=webhook,
+            alerts=Alerts(urls, cooldown, down_after) if urls else None,
+            spread=spread,
+        )
+    except LoginRefusedError as error:
+        raise _NoPermission(str(error)) from None
     columns = ["camera", "observed_seconds", "unobserved_seconds", "events"]
     rows = table(columns, [[camera[key] for key in columns] for camera in result["cameras"]])
     emit(result, f"{rows}\nOpen {result['timeline']}", as_json)
@@ -108,6 +162,16 @@ def monitor(
     "--camera", "cameras", multiple=True, help="One that was watched. Default: those in LOG."
 )
 @click.option(
+    "--behaviour", "behaviours", multiple=True, help="One of LOG's behaviours that is a mount."
+)
+@click.option(
+    "--column",
+    "columns",
+    metavar="NAME=ROLE",
+    multiple=True,
+    help="What a column holds: start, end, duration, date, camera, video, behaviour or ignore.",
+)
+@click.option(
     "--negatives", type=Path, help="A folder for the frames of false alarms, as a dataset."
 )
 @json_option
@@ -118,38 +182,47 @@ def score(
     since: str | None,
     until: str | None,
     cameras: tuple[str, ...],
+    behaviours: tuple[str, ...],
+    columns: tuple[str, ...],
     negatives: Path | None,
     as_json: bool,
 ) -> None:
-    """Score the mounting events in a monitor's RESULTS against an observer's LOG, a CSV.
+    """Score the mounting events in a monitor's RESULTS against an observer's LOG: CSV or .xlsx.
 
     Example: calfnet score results/ mounts.csv --negatives negatives/
     """
     from calfnet.cli.destination import check_output
     from calfnet.monitor import scoring
-    from calfnet.monitor.ledger import Ledger
+    from calfnet.monitor.database import ResultsDatabase
     from calfnet.monitor.negatives import write_negatives
+    from calfnet.monitor.observer_log import read_log
     from calfnet.monitor.results import SCORE
     from calfnet.monitor.tables import TIMES, times, write_table
 
-    with closing(Ledger(results)) as ledger:
-        check_output(results / SCORE, log)
-        scored = scoring.score(ledger, log, tolerance, since, until, cameras)
+    with closing(ResultsDatabase(results)) as database:
+        check_output(results / SCORE, log, option="RESULTS")
+        if not database.settings.mounting:
+            raise CalfnetError(
+                f"the model of {results} has no class for mounting, and so no events."
+            )
+        roles = dict(column.rpartition("=")[::2] for column in columns)
+        logged = read_log(log, database, roles, behaviours, since)
+        scored = scoring.score(database, logged, tolerance, since, until, cameras)
         figures = scored.figures()
         rows = (
             (
                 v.camera.name,
-                v.outcome,
+                v.kind,
                 *times(v.camera, *v.span),
                 v.sighting and v.sighting.line,
                 v.event and v.event.clip,
             )
-            for v in scored.verdicts
+            for v in scored.outcomes
         )
         try:
             write_table(results / SCORE, f"camera,outcome,{TIMES},log_line,clip", rows)
             if negatives:
-                figures["negatives"] = write_negatives(ledger, scored.verdicts, negatives)
+                figures["negatives"] = write_negatives(database, scored.outcomes, negatives)
         except OSError as error:
             raise CalfnetError(f"cannot write {error.filename}: {error.strerror}.") from error
     text = table(list(figures), [list(figures.values())])

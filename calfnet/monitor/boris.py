@@ -7,7 +7,7 @@ from typing import Any
 
 from calfnet.files import replacing
 from calfnet.monitor.clock import time_text
-from calfnet.monitor.ledger import Ledger
+from calfnet.monitor.database import ResultsDatabase
 from calfnet.monitor.pictures import colour_of
 from calfnet.monitor.records import Recording
 
@@ -19,14 +19,15 @@ LANE = "Keeps simultaneous bouts apart. It is not one animal."
 State = tuple[float, float, str]
 
 
-def write_boris(ledger: Ledger) -> None:
+def write_boris(database: ResultsDatabase) -> None:
     observations = {}
-    for camera in ledger.cameras():
+    for camera in database.cameras():
         states = [
-            (b.start, b.end, b.behaviour) for b in (*ledger.bouts(camera), *ledger.events(camera))
+            (b.start, b.end, b.behaviour)
+            for b in (*database.bouts(camera), *database.events(camera))
         ]
-        states = sorted(states + [(*gap, UNOBSERVED) for gap in ledger.unobserved(camera)])
-        for recording in ledger.recordings(camera):
+        states = sorted(states + [(*gap, UNOBSERVED) for gap in database.unobserved(camera)])
+        for recording in database.recordings(camera):
             if recording.end > recording.start:
                 name = (
                     f"{camera.name} {time_text(camera, recording.start)} {recording.identity[:4]}"
@@ -43,13 +44,14 @@ def write_boris(ledger: Ledger) -> None:
             "modifiers": {},
             **blank,
         }
-        for label, code in enumerate([*ledger.classes, UNOBSERVED])
+        for label, code in enumerate([*database.classes, UNOBSERVED])
     ]
+    models = ", ".join(dict.fromkeys(model.name for model in database.models().values()))
     project = {
         "project_format_version": "7.0",
-        "project_name": ledger.out.name,
+        "project_name": database.out.name,
         "project_date": datetime.now().isoformat(timespec="seconds"),
-        "project_description": f"{ORIGIN}: {json.dumps(ledger.method)}",
+        "project_description": f"{ORIGIN}, with {models}: {json.dumps(database.method)}",
         "time_format": "hh:mm:ss",
         "subjects_conf": dict(enumerate(subjects)),
         "behaviors_conf": dict(enumerate(behaviours)),
@@ -61,7 +63,7 @@ def write_boris(ledger: Ledger) -> None:
         "behaviors_coding_map": [],
         "converters": {},
     }
-    with replacing(ledger.out / BORIS) as draft:
+    with replacing(database.out / BORIS) as draft:
         draft.write_text(json.dumps(project))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from calfnet.monitor.records import Event, Scan
 from calfnet.monitor.settings import Settings
-from calfnet.monitor.tracking import Tracker
+from calfnet.monitor.tracking import BoxTracker
 
 LEAST_IOU = 0.55
 """High enough to keep apart two mounts side by side."""
@@ -16,9 +16,11 @@ LONGEST_WAIT = 30.0
 class Mount:
     event: Event
     best: Scan
-    """Where it scored highest."""
+    """Where it scored highest, until it was first reported."""
     evidence: float = 0.0
     confirmed: bool = False
+    alerted: bool = False
+    reported: bool = False
 
 
 class MountFinder:
@@ -26,15 +28,18 @@ class MountFinder:
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
-        self._tracker = Tracker(settings.every, settings.mount_gap, 0.1, LEAST_IOU)
+        self._tracker = BoxTracker(settings.mount_gap, 0.1, LEAST_IOU)
         self._mounts: dict[int, Mount] = {}
 
     def see(self, scan: Scan) -> list[Mount]:
         """The mounts to report: those now over, and those that have gone on for long."""
-        for number, index in self._tracker.update(scan.mounts[:, :4], scan.mounts[:, 4]).items():
+        seen = self._tracker.update(scan.end, scan.mounts[:, :4], scan.mounts[:, 4])
+        for number, index in seen.items():
             self._follow(number, scan, index)
         due = [self._mounts.pop(number) for number in self._mounts.keys() - self._tracker.alive()]
         due += [m for m in self._mounts.values() if scan.end - m.event.start > LONGEST_WAIT]
+        for mount in due:
+            mount.reported = mount.confirmed
         return [mount for mount in due if mount.confirmed]
 
     def under_way(self) -> list[Mount]:
@@ -60,5 +65,5 @@ class MountFinder:
         mount.confirmed |= mount.evidence >= self.settings.mount_evidence
         if margin >= 0:
             mount.event.end, mount.event.last = scan.end, box
-        if score > mount.event.confidence and not mount.event.snapshot:
+        if score > mount.event.confidence and not mount.reported:
             mount.event.confidence, mount.event.box, mount.best = score, box, scan

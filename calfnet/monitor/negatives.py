@@ -9,29 +9,32 @@ from calfnet.data.frames.proposals import Proposer, write_proposals
 from calfnet.data.video.sampling import Video
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.evaluation.predictor import detect
-from calfnet.monitor.ledger import Ledger
+from calfnet.monitor.database import ResultsDatabase
 from calfnet.monitor.pictures import write_jpeg
 from calfnet.monitor.results import model_of
-from calfnet.monitor.scoring import Verdict
+from calfnet.monitor.scoring import Outcome
 from calfnet.progress import progress, say
 
 
-def write_negatives(ledger: Ledger, verdicts: Iterable[Verdict], folder: Path) -> int:
+def write_negatives(database: ResultsDatabase, outcomes: Iterable[Outcome], folder: Path) -> int:
     """Each false alarm's frame, labelled without mounts. No file in `folder` is replaced.
 
     The other animals keep the model's boxes, since an empty label would make them background. An
     alarm during a logged mount is left out, since its frame shows that mount.
     """
-    predictor, count = open_predictor(model_of(ledger)), 0
-    mounting = ledger.classes.index(ledger.settings.mounting)
+    predictor, count = open_predictor(model_of(database)), 0
+    mounting = predictor.classes.index(database.settings.mounting)
 
     def others(pixels: np.ndarray) -> np.ndarray:
-        (rows,) = detect(predictor, [pixels], ledger.settings.confidence)
+        (rows,) = detect(predictor, [pixels], database.settings.confidence)
         return rows[rows[:, 5] != mounting]
 
-    events = [v.event for v in verdicts if v.outcome == "false alarm" and v.event]
+    events = [each.event for each in outcomes if each.kind == "false alarm" and each.event]
     for event in progress(events, "Negatives"):
-        image, clip = folder / Path(event.snapshot).name, ledger.out / event.clip
+        if not event.clip:
+            say("Note: an event that was recomputed without its video gives no negative.")
+            continue
+        image, clip = folder / Path(event.snapshot).name, database.out / event.clip
         if not image.exists():
             pictures = list(Video(clip).at([event.clip_seconds])) if clip.exists() else []
             if not pictures:

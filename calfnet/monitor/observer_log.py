@@ -1,36 +1,39 @@
-"""An observer's log of mounts: a CSV from a spreadsheet, or events exported from BORIS."""
+"""An observer's log of mounts: a table from a spreadsheet, or events exported from BORIS."""
 
-import csv
-import io
+import difflib
 import re
-from collections.abc import Iterator, Mapping
-from datetime import date, datetime, time, timedelta
-from pathlib import Path, PureWindowsPath
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-from calfnet.data.formats.folder import Folder, normal
 from calfnet.errors import CalfnetError, nearest
-from calfnet.monitor.ledger import Ledger
-from calfnet.monitor.records import Camera, Recording
-from calfnet.monitor.settings import Settings
-from calfnet.monitor.spans import Span
-
-HEADINGS = {
-    "start": "start|start time|time|onset|begin|datetime|date time|timestamp",
-    "end": "end|end time|stop|stop time|offset",
-    "date": "date|day",
-    "camera": "camera|cam",
-    "video": "video|file|file name|filename|media file|media file name|media file path",
-    "behaviour": "behaviou?r|event",
-    "status": "behaviou?r type|status",
-}
-SECONDS = re.compile(r"(\d{1,9}(?:[.,]\d+)?) ?s?")
-CLOCK = re.compile(
-    r"(?:(?P<date>\d{1,4}[-/.]\d\d?[-/.]\d{1,4}),?[ T]+)?(?P<first>\d{1,3}):(?P<second>[0-5]\d)"
-    r"(?::(?P<third>[0-5]\d))?(?P<part>[.,]\d+)? ?(?P<half>[ap]m)?(?P<zone>Z|[-+]\d\d:?\d\d)?",
-    re.IGNORECASE,
+from calfnet.monitor import spans
+from calfnet.monitor.clock import time_text
+from calfnet.monitor.database import ResultsDatabase
+from calfnet.monitor.log_table import Row, read_rows
+from calfnet.monitor.log_times import SECONDS, is_within, moment, seconds_of
+from calfnet.monitor.log_videos import (
+    SLACK,
+    UNIX_TIME,
+    Videos,
+    in_playlist,
+    is_live,
+    number,
+    playlist,
 )
+from calfnet.monitor.records import Camera, Recording
+from calfnet.monitor.settings import is_named_for, words_of
+
 ORDERS = ("dmy", "mdy")
+MOUNTED = "(being |is |was )?mounted"
+"""It may be the other animal's row for a mount that is logged already."""
+CLOCKS_DIFFER_BY = 5.0
+NO_PLAYLIST = (
+    "its time runs through several videos, which it does not list. Export it again from BORIS 8 or "
+    "later, or as tabular events"
+)
 
 
 class Sighting(NamedTuple):
@@ -40,223 +43,230 @@ class Sighting(NamedTuple):
     line: int
 
 
-def read_log(path: Path, ledger: Ledger) -> list[Sighting]:
-    """The mounts that the log holds. A time that could mean two things is refused."""
-    recordings = {camera: ledger.recordings(camera) for camera in ledger.cameras()}
-    extents = {camera: ledger.extent(camera) for camera in recordings}
-    rows = _mounts(path, list(_rows(path)), ledger.settings)
+class Log(NamedTuple):
+    sightings: list[Sighting]
+    played: list[Recording]
+    """The videos that the observer watched, if the log says so for all its rows."""
+
+
+def read_log(
+    path: Path,
+    database: ResultsDatabase,
+    columns: Mapping[str, str] | None = None,
+    behaviours: Sequence[str] = (),
+    since: str | None = None,
+) -> Log:
+    """A time that could mean two things is refused. `since` starts a live observation's clock."""
+    footage = _Footage(database, since)
+    names = footage.videos.names() | {camera.name.casefold() for camera in footage.periods}
+    rows = read_rows(path, columns or {}, names)
+    _check_playlists(path, rows)
+    mounts = _mounts(path, rows, database.settings.mounting, behaviours)
     readings, failures = [], []
     for order in ORDERS:
         try:
-            readings.append(_sightings(rows, recordings, extents, order))
+            readings.append([footage.sighting(row, order) for row in mounts])
         except ValueError as error:
             failures.append(error.args)
     if not readings:
         line, cause = max(failures)  # The order that held out longest is the likelier.
         raise CalfnetError(f"{path.name} line {line}: {cause}.")
-    fitting = [r for r in readings if any(_within(s.start, extents[s.camera]) for s in r)]
+    fitting = [r for r in readings if any(is_within(s.start, footage.periods[s.camera]) for s in r)]
     if len(fitting) == 2 and fitting[0] != fitting[1]:
         line = next(a.line for a, b in zip(*fitting, strict=True) if a != b)
         raise CalfnetError(
             f"{path.name} line {line}: day and month could be either way round. Write 2024-06-12."
         )
-    if rows and not fitting:
+    if mounts and not fitting:
         raise CalfnetError(
-            f"{path.name}: none of its times, from line {rows[0][0]}, is in the footage."
+            f"{path.name}: none of its times, from line {mounts[0].line}, is in the footage."
         )
-    return (fitting or readings)[0]
+    return Log(_once_each(mounts, (fitting or readings)[0]), footage.played(rows))
 
 
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line and its cells by heading, below any title. Delimiters differ."""
-    text = Folder(path.parent).read_text(path)
-    for delimiter in "\t;,":
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
-        try:
-            rows = [
-                (reader.line_num, [normal(cell).removeprefix("'") for cell in r]) for r in reader
-            ]
-        except csv.Error:
-            continue
-        for position, (_, cells) in enumerate(rows):
-            if "start" in (header := list(map(_heading, cells))):
-                if twice := [name for name in HEADINGS if header.count(name) > 1]:
-                    raise CalfnetError(f"{path.name} has two columns for {twice[0]}. Keep one.")
-                for line, values in rows[position + 1 :]:
-                    if any(values[len(header) :]):
-                        raise CalfnetError(
-                            f"{path.name} line {line} has more cells than its header."
-                        )
-                    row = {
-                        k: value for k, value in zip(header, values, strict=False) if k and value
-                    }
-                    if row and values != cells:
-                        yield line, row
-                return
-    raise CalfnetError(f"{path.name} is no CSV with a header row that has the column start.")
+def _check_playlists(path: Path, rows: list[Row]) -> None:
+    """An older export of BORIS counts through a playlist, but does not list it."""
+    videos: dict[str | None, set[str]] = defaultdict(set)
+    for line, cells in rows:
+        if "lengths" in cells and "playlist" not in cells and "video" in cells:
+            (named := videos[cells.get("observation")]).add(cells["video"])
+            if len(named) > 1:
+                raise CalfnetError(f"{path.name} line {line}: {NO_PLAYLIST}.")
 
 
-def _heading(cell: str) -> str:
-    words = " ".join(re.sub(r"[\W_]", " ", cell.lower()).split())
-    words = re.sub(r" (s|sec|seconds|hh? mm ss)$", "", words)
-    return next((name for name, usual in HEADINGS.items() if re.fullmatch(usual, words)), "")
-
-
-def _mounts(
-    path: Path, rows: list[tuple[int, dict[str, str]]], settings: Settings
-) -> list[tuple[int, dict[str, str]]]:
+def _mounts(path: Path, rows: list[Row], mounting: str, behaviours: Sequence[str]) -> list[Row]:
     """The rows that are about mounting. BORIS may give a bout's end a row of its own."""
-    names = list(dict.fromkeys(row["behaviour"] for _, row in rows if "behaviour" in row))
-    wanted = [
-        name
-        for name in names
-        if name.casefold() == settings.mounting.casefold()
-        or Settings().for_classes([name]).mounting
-    ]
-    if names and not wanted:
-        raise CalfnetError(
-            f"{path.name} has no behaviour {settings.mounting!r}, only {', '.join(names)}."
-        )
-    mounts: list[tuple[int, dict[str, str]]] = []
-    under_way: list[dict[str, str]] = []
-    for line, row in rows:
-        if names and "behaviour" not in row:
+    names = list(dict.fromkeys(cells["behaviour"] for _, cells in rows if "behaviour" in cells))
+    wanted = _mounting_names(path, names, mounting, behaviours)
+    mounts: list[Row] = []
+    under_way: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        line, cells = row
+        if names and "behaviour" not in cells:
             raise CalfnetError(f"{path.name} line {line}: it names no behaviour.")
-        if names and row["behaviour"] not in wanted:
+        if names and cells["behaviour"] not in wanted:
             continue
-        status = row.get("status", "").upper()
-        if status == "STOP" and under_way:
-            under_way.pop(0)["end"] = row.get("start", "")
+        status = cells.get("status", "").upper()
+        if status not in ("", "START", "STOP", "POINT", "STATE"):
+            raise CalfnetError(
+                f"{path.name} line {line}: its status is {cells['status']!r}, not START or STOP. "
+                "If all such rows count, give --column status=ignore."
+            )
+        whose = ("observation", "camera", "subject", "behaviour")
+        begun = under_way[tuple(cells.get(key, "") for key in whose)]
+        if status == "STOP" and begun:
+            begun.pop(0).cells["end"] = cells.get("start", "")
         else:
-            mounts.append((line, row))
-            under_way += [row] * (status == "START")
+            mounts.append(row)
+            begun += [row] * (status == "START")
     return mounts
 
 
-def _sightings(
-    rows: list[tuple[int, dict[str, str]]],
-    recordings: Mapping[Camera, list[Recording]],
-    extents: Mapping[Camera, Span],
-    order: str,
-) -> list[Sighting]:
-    sightings = []
-    for line, row in rows:
-        try:
-            camera, files = _source(row, recordings)
-            origin = files[0].start if len(files) == 1 else None
-            start, end = (
-                moment(
-                    row.get(key, row.get("start", "")),
-                    camera,
-                    extents[camera],
-                    origin,
-                    row.get("date", ""),
-                    order,
-                )
-                for key in ("start", "end")
+def _mounting_names(
+    path: Path, names: list[str], mounting: str, behaviours: Sequence[str]
+) -> list[str]:
+    """A name that may or may not mean a mount is the user's to settle."""
+    if behaviours:
+        for name in (b for b in behaviours if words_of(b) not in map(words_of, names)):
+            raise CalfnetError(f"{path.name} has no behaviour {name!r}{nearest(name, names)}")
+        return [name for name in names if words_of(name) in map(words_of, behaviours)]
+    wanted = [
+        name
+        for name in names
+        if words_of(name) == words_of(mounting)
+        or is_named_for("mounting", name)
+        or re.fullmatch(MOUNTED, words_of(name))
+    ]
+    way_out = "Name each that is a mount with --behaviour"
+    if names and not wanted:
+        raise CalfnetError(
+            f"{path.name} has no behaviour {mounting!r}, only {', '.join(names)}. {way_out}."
+        )
+    for name in (name for name in names if name not in wanted):
+        words = words_of(name)
+        usual = ["mount", "mounted", "mounting", words_of(mounting)]
+        is_near = any(difflib.get_close_matches(word, usual, 1, 0.8) for word in words.split())
+        if is_near or re.search(r"mount|\b(rid(e|es|ing)|jump\w*|bulling)\b", words):
+            raise CalfnetError(
+                f"{path.name} has {name!r} beside {wanted[0]!r}, and it may be a mount too. "
+                f"{way_out}, such as --behaviour {wanted[0]!r}."
             )
+    return wanted
+
+
+def _once_each(rows: list[Row], sightings: list[Sighting]) -> list[Sighting]:
+    passive = [bool(re.fullmatch(MOUNTED, words_of(r.cells.get("behaviour", "")))) for r in rows]
+    active = [each for each, is_passive in zip(sightings, passive, strict=True) if not is_passive]
+
+    def is_logged(one: Sighting) -> bool:
+        others = [(other.start, other.end) for other in active if other.camera == one.camera]
+        return is_within(one.start, others, SLACK) or is_within(one.end, others, SLACK)
+
+    return [
+        s
+        for s, is_passive in zip(sightings, passive, strict=True)
+        if not (is_passive and is_logged(s))
+    ]
+
+
+class _Footage:
+    """Puts a log's rows on the cameras' clocks."""
+
+    def __init__(self, database: ResultsDatabase, since: str | None) -> None:
+        self.recordings = {camera: database.recordings(camera) for camera in database.cameras()}
+        self.periods = {camera: database.periods(camera) for camera in self.recordings}
+        self.videos = Videos(each for some in self.recordings.values() for each in some)
+        self.since = since
+
+    def played(self, rows: list[Row]) -> list[Recording]:
+        played = []
+        for cells in {row.cells.get("playlist"): row.cells for row in rows}.values():
+            if "playlist" not in cells or is_live(cells):
+                return []
+            with suppress(ValueError):  # Videos that calfnet has not seen, and without a mount.
+                played += [
+                    r for e in playlist(cells, self.videos) for r in self.videos.named(e.name)
+                ]
+        return played
+
+    def sighting(self, row: Row, order: str) -> Sighting:
+        try:
+            camera, start, end = self._placed(row.cells, order)
             if end < start - 23 * 3600:  # It went on past midnight.
                 end += 24 * 3600
             if end < start:
                 raise ValueError("it ends before it starts")
         except ValueError as error:
-            raise ValueError(line, str(error).rstrip(".")) from None
-        sightings.append(Sighting(camera, start, end, line))
-    return sightings
+            raise ValueError(row.line, str(error).rstrip(".")) from None
+        return Sighting(camera, start, end, row.line)
 
-
-def _source(
-    row: Mapping[str, str], recordings: Mapping[Camera, list[Recording]]
-) -> tuple[Camera, list[Recording]]:
-    """The row's camera, and the recordings that it may be in."""
-    name, video = row.get("camera", ""), PureWindowsPath(row.get("video", "")).name.casefold()
-    found = {
-        c: some for c, some in recordings.items() if name.casefold() in ("", c.name.casefold())
-    }
-    if not found:
-        raise ValueError(
-            f"there is no camera {name!r}{nearest(name, [c.name for c in recordings])}"
+    def _placed(self, cells: Mapping[str, str], order: str) -> tuple[Camera, float, float]:
+        texts = cells.get("start", ""), cells.get("end", cells.get("start", ""))
+        if "playlist" in cells or is_live(cells):
+            return self._in_observation(cells, texts)
+        camera, files = self._source(cells)
+        is_named, is_one = "video" in cells and len(files) == 1, len(files) == 1
+        footage = [(files[0].start, files[0].end)] if is_named else self.periods[camera]
+        if (
+            "lengths" in cells
+            and is_named
+            and number(cells["lengths"]) > spans.length(footage) + SLACK
+        ):
+            raise ValueError(NO_PLAYLIST)
+        origin = files[0].start - number(cells.get("offset", "0")) if is_one else None
+        start, end = (
+            moment(text, camera, footage, origin, cells.get("date", ""), order) for text in texts
         )
-    if video:
+        is_counted = SECONDS.fullmatch(texts[0]) or not camera.dated
+        if (is_named or is_counted) and not is_within(start, footage, CLOCKS_DIFFER_BY):
+            first, last = (time_text(camera, now)[:-2] for now in footage[0])
+            video = Path(files[0].path).name or camera.name
+            raise ValueError(f"{texts[0]} is not in {video}, which runs from {first} to {last}")
+        if "duration" in cells and "end" not in cells:
+            if (duration := seconds_of(cells["duration"])) is None:
+                raise ValueError(f"{cells['duration']!r} is no duration. Write seconds")
+            end = start + duration
+        return camera, start, end
+
+    def _in_observation(
+        self, cells: Mapping[str, str], texts: tuple[str, str]
+    ) -> tuple[Camera, float, float]:
+        start, end = (number(t) if (s := seconds_of(t)) is None else s for t in texts)
+        if entries := playlist(cells, self.videos):
+            recording, start, end = in_playlist(cells, entries, (start, end), self.videos)
+            return recording.camera, start, end
+        camera, _ = self._source({key: cells[key] for key in cells.keys() & {"camera"}})
+        if start > UNIX_TIME:
+            return camera, start, end
+        if not self.since:
+            raise ValueError(
+                "a live observation counts from a moment that its export does not state. Give "
+                "it with --from"
+            )
+        periods = self.periods[camera]
+        origin = moment(self.since, camera, periods, periods[0][0]) - number(
+            cells.get("offset", "0")
+        )
+        return camera, origin + start, origin + end
+
+    def _source(self, cells: Mapping[str, str]) -> tuple[Camera, list[Recording]]:
+        """The row's camera, and the recordings that it may be in."""
+        name = cells.get("camera", "")
         found = {
-            camera: files
-            for camera, some in found.items()
-            if (files := [r for r in some if video in _names(r)])
+            camera: some
+            for camera, some in self.recordings.items()
+            if name.casefold() in ("", camera.name.casefold())
         }
         if not found:
-            raise ValueError(f"no video called {row['video']!r} was watched")
-    if len(found) > 1:
-        raise ValueError(
-            f"a column camera must say which of {', '.join(c.name for c in found)} it is"
-        )
-    return next(iter(found.items()))
-
-
-def _names(recording: Recording) -> tuple[str, str]:
-    path = Path(normal(recording.path).casefold())
-    return path.name, path.stem
-
-
-def moment(
-    text: str,
-    camera: Camera,
-    extent: Span,
-    origin: float | None = None,
-    day: str = "",
-    order: str = "",
-) -> float:
-    """A time on the camera's clock. `origin` starts the one file that it can be counted from."""
-    if seconds := SECONDS.fullmatch(text):
-        if origin is None:
-            raise ValueError(f"a column video must say which file {text} s is counted from")
-        return origin + float(seconds[1].replace(",", "."))
-    if not (clock := CLOCK.fullmatch(text)):
-        raise ValueError(f"{text!r} is no time. Write 2024-06-12 15:30:05, 15:30:05 or seconds")
-    first, second, part = (
-        int(clock["first"]),
-        int(clock["second"]),
-        float((clock["part"] or "0").replace(",", ".")),
-    )
-    if clock["half"]:
-        first = first % 12 + 12 * (clock["half"].lower() == "pm")
-    if not camera.dated:
-        if clock["date"] or clock["zone"] or (clock["half"] and first):
+            names = [camera.name for camera in self.recordings]
+            raise ValueError(f"there is no camera {name!r}{nearest(name, names)}")
+        if video := cells.get("video"):
+            named = self.videos.named(video)
+            found = {c: files for c in found if (files := [r for r in named if r.camera == c])}
+            if not found:
+                raise ValueError(f"no video called {video!r} was watched")
+        if len(found) > 1:
             raise ValueError(
-                f"{camera.name} has no date, so times count from its start, unlike {text!r}"
+                f"a column camera must say which of {', '.join(c.name for c in found)} it is"
             )
-        whole = (
-            (first * 60 + second) * 60 + int(clock["third"])
-            if clock["third"]
-            else first * 60 + second
-        )
-        return whole + part
-    if not clock["third"]:
-        raise ValueError(f"{text!r} lacks its hours or seconds. Format the column as hh:mm:ss")
-    zone = datetime.strptime(clock["zone"].upper(), "%z").tzinfo if clock["zone"] else None
-    hour = time(first, second, int(clock["third"]), tzinfo=zone)
-    if written := clock["date"] or day:
-        return datetime.combine(_date(written, order), hour).timestamp() + part
-    begin, end = (datetime.fromtimestamp(now).date() for now in extent)
-    days = (begin + timedelta(count) for count in range((end - begin).days + 1))
-    readings = [datetime.combine(each, hour).timestamp() + part for each in days]
-    fitting = [now for now in readings if _within(now, extent)]
-    if len(fitting) > 1:
-        raise ValueError(f"{text} is on several days of the footage. Give its date too")
-    return (fitting or readings)[0]
-
-
-def _date(text: str, order: str) -> date:
-    if not (
-        parts := re.fullmatch(r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})(?:[ T]0?0:00(?::00)?)?", text)
-    ):
-        raise ValueError(f"{text!r} is no date. Write 2024-06-12")
-    if not (order := "ymd" if len(parts[1]) == 4 else order):
-        raise ValueError(f"write {text!r} as 2024-06-12")
-    year, month, day = (int(parts[1 + order.index(letter)]) for letter in "ymd")
-    return date(year + 2000 * (year < 100), month, day)
-
-
-def _within(now: float, extent: Span) -> bool:
-    return extent[0] - 60 <= now <= extent[1] + 60
+        return next(iter(found.items()))

@@ -1,5 +1,6 @@
 """Snapshots, clips and the annotated video."""
 
+import base64
 import itertools
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -9,12 +10,17 @@ import av
 import cv2
 import numpy as np
 
-from calfnet.data.video.reel import RATE, Group, Reel, seconds_of
+from calfnet.data.images import read_image
+from calfnet.data.video.demuxer import RATE, Demuxer, Group, seconds_of
 from calfnet.files import replacing
-from calfnet.monitor.records import Box, Scan
+from calfnet.monitor.clock import camera_stem, file_stem
+from calfnet.monitor.records import Box, Camera, Event, Recording, Scan
 from calfnet.monitor.scanner import scaled_pixels
 
+EVENTS, VIEWS = "events", "cameras"
 LONGER_SIDE = 1280
+CLIP_MARGIN = 2.0
+"""Seconds before and after a mount, at the least: a clip is cut at keyframes."""
 # Any other codec goes into FFmpeg's own container, which takes them all.
 MP4_CODECS = {"h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg"}
 # Paul Tol's muted scheme, which colour-blind readers can tell apart.
@@ -40,16 +46,58 @@ def marked(frame: av.VideoFrame, turns: int, marks: Iterable[tuple[Box, str, str
     return pixels
 
 
+def jpeg(pixels: np.ndarray, quality: int = 95) -> bytes:
+    return cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
+
+
 def write_jpeg(path: Path, pixels: np.ndarray) -> None:
     with replacing(path) as draft:
-        draft.write_bytes(
-            cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
-        )
+        draft.write_bytes(jpeg(pixels))
 
 
-def write_clip(stem: Path, groups: Sequence[Group], reel: Reel) -> Path:
+def embedded_jpeg(path: Path, width: int) -> str:
+    """A copy to put in a page. Empty if the file has been cleared away."""
+    if not path.is_file():
+        return ""
+    pixels = read_image(path)
+    scale = min(1, width / pixels.shape[1])
+    small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg(small, 80)).decode()}"
+
+
+def view_path(out: Path, camera: Camera) -> Path:
+    """The camera's first usable frame, on which its zones are drawn."""
+    return out / VIEWS / f"{camera_stem(camera)}.jpg"
+
+
+def event_picture(event: Event, frame: av.VideoFrame, turns: int) -> np.ndarray:
+    return marked(frame, turns, [(event.box, ALERT, f"{event.confidence:.2f}")])
+
+
+def event_stem(camera: Camera, event: Event) -> str:
+    return f"{EVENTS}/{file_stem(camera, event.start)}_{event.track.rpartition('-')[2]}"
+
+
+def write_event_files(
+    out: Path,
+    recording: Recording,
+    event: Event,
+    frame: av.VideoFrame,
+    recent: Iterable[Group],
+    demuxer: Demuxer,
+) -> tuple[str, str, float]:
+    """Gives the event's `snapshot`, `clip` and `clip_seconds`."""
+    stem = event_stem(recording.camera, event)
+    write_jpeg(out / f"{stem}.jpg", event_picture(event, frame, demuxer.turns))
+    start, end = event.start - recording.start, event.end - recording.start
+    groups = [g for g in recent if g.end > start - CLIP_MARGIN and g.start < end + CLIP_MARGIN]
+    clip = stem + write_clip(out / stem, groups, demuxer).suffix
+    return f"{stem}.jpg", clip, seconds_of(frame) - seconds_of(groups[0].packets[0])
+
+
+def write_clip(stem: Path, groups: Sequence[Group], demuxer: Demuxer) -> Path:
     """Copy the camera's own packets: no decoding, and no loss."""
-    format = "mp4" if reel.stream.codec_context.codec.canonical_name in MP4_CODECS else "nut"
+    format = "mp4" if demuxer.stream.codec_context.codec.canonical_name in MP4_CODECS else "nut"
     path = stem.with_name(f"{stem.name}.{format}")
     first = seconds_of(groups[0].packets[0])
     packets = [p for g in groups for p in g.packets if first <= seconds_of(p) and not p.is_corrupt]
@@ -58,13 +106,13 @@ def write_clip(stem: Path, groups: Sequence[Group], reel: Reel) -> Path:
     rising = list(itertools.accumulate(sorted(shown), lambda last, now: max(now, last + 1)))
     delay = max(early - late for early, late in zip(rising, shown, strict=True))
     with replacing(path) as draft, av.open(draft, "w", format) as clip:
-        stream = clip.add_stream_from_template(reel.stream, opaque=True)
+        stream = clip.add_stream_from_template(demuxer.stream, opaque=True)
         stream.time_base = Fraction(1, RATE)
         for packet, pts, dts in zip(packets, shown, rising, strict=True):
             copy = av.Packet(bytes(packet))
             copy.pts, copy.dts, copy.time_base = pts, dts - delay, packet.time_base
             copy.is_keyframe, copy.stream = packet.is_keyframe, stream
-            copy.duration = round(reel.step * RATE)
+            copy.duration = round(demuxer.step * RATE)
             clip.mux(copy)
     return path
 

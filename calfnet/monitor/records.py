@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 import av
 import numpy as np
 
-from calfnet.data.overlap import areas, shared_areas
 from calfnet.monitor.spans import Span
 
 Box = tuple[float, float, float, float]
@@ -39,6 +38,27 @@ class Recording:
     rate: float = 0.0
     """Frames a second, as stated."""
     faults: tuple[str, ...] = ()
+    is_damaged: bool = False
+    """The fault may have been the disk's or the network's, so the file gets another try."""
+    opening: str = ""
+    """A hash of a file's first frame."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelUse:
+    """A model, and how it was run on some of the footage."""
+
+    name: str
+    """As the user gave it."""
+    file: str
+    """The results' own copy, relative to their folder."""
+    sha256: str
+    synthetic: bool
+    architecture: str = ""
+    every: float
+    mounting: str
+    least_score: float | None
+    """Of the detections that are kept. Format 1 kept none."""
 
 
 class Scan(NamedTuple):
@@ -53,6 +73,14 @@ class Scan(NamedTuple):
     """Rows of a box and its score, for the class of mounts alone."""
     frame: av.VideoFrame | None = None
     """Kept only where a picture may be made of it."""
+
+
+class Packed(NamedTuple):
+    """Scans that follow one another in one recording, as they are stored."""
+
+    start: float
+    frames: int
+    content: bytes
 
 
 @dataclass(kw_only=True)
@@ -75,28 +103,50 @@ class Event(Bout):
     box: Box
     """At the moment of the highest score, which the snapshot shows."""
     snapshot: str = ""
-    """Like `clip`, relative to the results' folder."""
+    """Like `clip`, relative to the results' folder. Empty if recomputed without the video."""
     clip: str = ""
     clip_seconds: float = 0.0
     """Where in the clip the snapshot was taken."""
 
 
-@dataclass
-class Findings:
-    """A bout or an event that is still under way comes again in later findings, longer."""
+class Alert(NamedTuple):
+    """A mount that has just become sure."""
 
-    recording: Recording
-    observed: list[Span] = field(default_factory=list)
+    camera: Camera
+    start: float
+    confidence: float
+    picture: np.ndarray
+
+
+@dataclass
+class Behaviour:
+    """All that depends on zones and thresholds. What is under way comes again later, longer."""
+
+    zones: list[str] = field(default_factory=list)
     tallies: dict[int, np.ndarray] = field(default_factory=dict)
-    """For each tick, the observed seconds and then the animal-seconds of each class."""
+    """By tick, a row for the pen and each zone: observed seconds, then animal-seconds by class."""
     bouts: list[Bout] = field(default_factory=list)
+    stays: list[Bout] = field(default_factory=list)
+    """Bouts of being in a zone, whose name stands for their behaviour."""
     events: list[Event] = field(default_factory=list)
 
 
+@dataclass
+class Findings:
+    recording: Recording
+    observed: list[Span] = field(default_factory=list)
+    behaviour: Behaviour = field(default_factory=Behaviour)
+    detections: list[Packed] = field(default_factory=list)
+    origin: float = 0.0
+    """When the file or the connection that they come from began."""
+
+
 def iou(first: Box, second: Box) -> float:
-    boxes = np.array([first, second])
-    shared = shared_areas(boxes[:1], boxes[1:]).item()
-    return shared / (areas(boxes).sum() - shared + 1e-12)
+    """In plain Python, which for one pair is many times quicker than NumPy."""
+    width, height = (min(first[n + 2], second[n + 2]) - max(first[n], second[n]) for n in (0, 1))
+    shared = max(0, width) * max(0, height)
+    both = sum((right - left) * (bottom - top) for left, top, right, bottom in (first, second))
+    return shared / (both - shared + 1e-12)
 
 
 Joinable = TypeVar("Joinable", bound=Bout)

@@ -9,7 +9,26 @@ from typing import Any, Self
 
 from calfnet.errors import CalfnetError, check_ranges, nearest
 
-ROLE_WORDS = {"mounting": "mount", "feeder": "eat|feed", "drinker": "drink"}
+LEAST_SCORE = 0.1
+"""Boxes down to this score keep a track alive, and are kept for recomputing."""
+ANIMAL = r"(cows?|calf|calves|cattle|heifer|bull)"
+# Whole names, as words. CBVD-5 has foraging and drinking water, and MmCows feeding head up.
+ROLE_NAMES = {
+    "mounting": "mount(ing|s)?( behaviou?r)?",
+    "feeder": r"eat|feed|(\w+ )*(eating|feeding|foraging|grazing)( \w+)*",
+    "drinker": r"drink( water| milk)?|(\w+ )*drinking( \w+)*",
+}
+NO_BEHAVIOUR = r"\b(not?|non|area|zone|trough|bowl|fence)\b"
+
+
+def words_of(name: str) -> str:
+    """`cow drinking water` for CowDrinking_water."""
+    return " ".join(re.sub(r"[\W_]|(?<=[a-z])(?=[A-Z][a-z])", " ", name).casefold().split())
+
+
+def is_named_for(role: str, name: str) -> bool:
+    words, usual = words_of(name), rf"({ANIMAL} ?)?({ROLE_NAMES[role]})( {ANIMAL})?"
+    return bool(re.fullmatch(usual, words)) and not re.search(NO_BEHAVIOUR, words)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +50,9 @@ class Settings:
     mount_gap: float = 2.0
     """Seconds out of sight that end a mount."""
     mounting: str = ""
-    """The class of mounts, where its name does not tell. Likewise `feeder` and `drinker`."""
+    """The class of mounts, where its name does not tell."""
     feeder: str = ""
+    """Likewise, but it may be several classes, parted by commas. So may `drinker`."""
     drinker: str = ""
 
     def __post_init__(self) -> None:
@@ -59,12 +79,27 @@ class Settings:
     def for_classes(self, classes: Sequence[str]) -> Self:
         """With each role given to the class that is named for it, such as Eating or cow_mount."""
         roles: dict[str, Any] = {}
-        for role, word in ROLE_WORDS.items():
-            if (name := getattr(self, role)) and name not in classes:
-                raise CalfnetError(f"the model has no class {name!r}{nearest(name, classes)}")
-            usual = re.compile(rf"((cow|calf|cattle)[ _-]?)?({word})(ing)?", re.IGNORECASE)
-            roles[role] = name or next(filter(usual.fullmatch, classes), "")
+        for role in ROLE_NAMES:
+            given = getattr(self, role)
+            for name in filter(None, [given] if role == "mounting" else _listed(given, classes)):
+                if name not in classes:
+                    raise CalfnetError(f"the model has no class {name!r}{nearest(name, classes)}")
+            usual = [name for name in classes if is_named_for(role, name)]
+            roles[role] = given or ",".join(usual[:1] if role == "mounting" else usual)
         return replace(self, **roles)
+
+    def places(self, classes: Sequence[str]) -> dict[str, str]:
+        """`feeder` or `drinker`, for each class that is a visit to one."""
+        roles = ("feeder", "drinker")
+        return {name: role for role in roles for name in _listed(getattr(self, role), classes)}
+
+    @property
+    def least_score(self) -> float:
+        return min(LEAST_SCORE, self.confidence, self.mount_confidence)
+
+
+def _listed(names: str, classes: Sequence[str]) -> list[str]:
+    return [names] if names in classes else [name.strip() for name in names.split(",") if name]
 
 
 @dataclass(frozen=True, kw_only=True)

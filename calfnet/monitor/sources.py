@@ -1,9 +1,8 @@
-"""What the user names: files, folders and streams, with their cameras and starting times."""
+"""What the user names: files, folders and streams."""
 
 import hashlib
 import re
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -11,17 +10,10 @@ from urllib.parse import quote
 from calfnet.data.formats.folder import normal
 from calfnet.data.video.files import video_files
 from calfnet.errors import CalfnetError
-from calfnet.monitor.ledger import LEDGER
-from calfnet.monitor.watch import ANNOTATED, EVENTS
+from calfnet.monitor.database import DATABASE
+from calfnet.monitor.pictures import EVENTS
+from calfnet.monitor.watch import ANNOTATED
 
-_DATE = r"(20\d\d)[-_./]?(0[1-9]|1[0-2])[-_./]?(0[1-9]|[12]\d|3[01])"
-_TIME = r"([01]\d|2[0-3])[-_.:h/]?([0-5]\d)[-_.:m]?([0-5]\d)"
-# A start may be followed by an end, with or without its date.
-MOMENT = re.compile(
-    rf"(?<!\d){_DATE}[-_ T/]{{0,3}}{_TIME}s?(Z)?(?:\d{{3}})?(?!\d)"
-    rf"(?:[-_ ~]{{1,3}}(?:{_DATE}[-_ T]?)?{_TIME}(?!\d))?"
-)
-DATED_FOLDERS = re.compile(rf"(/{_DATE}|/20\d\d([-_.]?[01]\d)?)(?=/)")
 # Some cameras take their password in the path or the query.
 PASSWORD_FIELD = re.compile(r"(pass\w*|pwd|token)=.*?(?=[&;]|_channel=|$)", re.IGNORECASE)
 
@@ -32,17 +24,18 @@ class Stream:
     """With its password. It goes to the decoder and nowhere else."""
     name: str
     key: str
-    """What the ledger knows the camera by."""
+    """What the database knows the camera by."""
+    login: str = field(repr=False)
+    """The same for streams that one recorder gives to one user."""
 
 
 class File(NamedTuple):
     path: Path
     name: str
-    key: str
-    start: float | None
+    """Of its camera, if the user gave one."""
 
 
-def sources_of(argument: str, start: datetime | None = None) -> list[File] | list[Stream]:
+def sources_of(argument: str) -> list[File] | list[Stream]:
     """`argument` is a file, a folder or an RTSP address, perhaps after `NAME=`."""
     try:
         is_path = Path(argument).exists()
@@ -60,7 +53,7 @@ def sources_of(argument: str, start: datetime | None = None) -> list[File] | lis
     ]
     if not paths:
         raise CalfnetError(f"{source} holds no video files.")
-    return [_file(path.resolve(), name, start) for path in paths]
+    return [File(path.resolve(), name) for path in paths]
 
 
 def _stream(url: str, name: str) -> Stream:
@@ -73,33 +66,11 @@ def _stream(url: str, name: str) -> Stream:
     if host is None:
         raise CalfnetError("an address is not of the form rtsp://user:password@host:port/path.")
     key = f"named {name}" if name else hashlib.sha256(normal(place).encode()).hexdigest()
-    return Stream(url=f"{scheme.lower()}://{rest}", name=name or host[0], key=key)
+    url = f"{scheme.lower()}://{rest}"
+    return Stream(url=url, name=name or host[0], key=key, login=f"{login}@{host[0]}")
 
 
 def _is_result(path: Path, source: str) -> bool:
     """Whether it is a clip that an earlier run wrote below the folder of videos."""
-    made = path.parent.name in (EVENTS, ANNOTATED) and (path.parent.parent / LEDGER).exists()
+    made = path.parent.name in (EVENTS, ANNOTATED) and (path.parent.parent / DATABASE).exists()
     return made and path != Path(source)
-
-
-def _file(path: Path, name: str, start: datetime | None) -> File:
-    """Files are one camera's if their paths differ in dates and times alone."""
-    text = normal(path.with_suffix("").as_posix())
-    moment = MOMENT.search(text, max(0, text.rfind("/"))) or MOMENT.search(text)
-    # A time in a folder's name is no start of each file in it.
-    if moment and "/" not in text[moment.end() :] and (stated := _datetime(moment)):
-        start, text = start or stated, text[: moment.start()] + text[moment.end() :]
-    if start is None:
-        return File(path, name or normal(path.stem), normal(str(path)), None)
-    key = DATED_FOLDERS.sub("", text)
-    folder, stem = (part.strip("-_. ") for part in key.split("/")[-2:])
-    if name:
-        return File(path, name, f"named {name}", start.timestamp())
-    return File(path, stem or folder or "camera", key, start.timestamp())
-
-
-def _datetime(moment: re.Match[str]) -> datetime | None:
-    try:
-        return datetime.fromisoformat("{}{}{}T{}{}{}{}".format(*moment.groups("")[:7]))
-    except ValueError:
-        return None

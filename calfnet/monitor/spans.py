@@ -8,9 +8,9 @@ Span = tuple[float, float]
 TOUCHING = 0.002
 
 
-def extend(spans: list[Span], span: Span) -> None:
-    """Add a span that starts no earlier than those in the list."""
-    if spans and span[0] <= spans[-1][1] + TOUCHING:
+def extend(spans: list[Span], span: Span, gap: float = TOUCHING) -> None:
+    """Add a span that starts no earlier than those in the list. It joins the last across `gap`."""
+    if spans and span[0] <= spans[-1][1] + gap:
         spans[-1] = (spans[-1][0], max(spans[-1][1], span[1]))
     else:
         spans.append(span)
@@ -23,8 +23,13 @@ def without(span: Span, taken: Iterable[Span]) -> list[Span]:
     for first, last in (*taken, (end, end)):
         if min(first, end) > start + TOUCHING:
             left.append((start, min(first, end)))
-        start = max(start, last)
+        if (start := max(start, last)) >= end:
+            break
     return left
+
+
+def within(spans: Iterable[Span], start: float, end: float) -> list[Span]:
+    return [(max(a, start), min(b, end)) for a, b in spans if a < end and b > start]
 
 
 def length(spans: Iterable[Span]) -> float:

@@ -1,27 +1,35 @@
 """One recording followed from its packets to findings."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
-from calfnet.data.video.reel import Group, Reel, seconds_of
+from calfnet.data.video.decoding import Decoder
+from calfnet.data.video.demuxer import Demuxer, Group
 from calfnet.monitor import spans
-from calfnet.monitor.bouts import BoutFinder
+from calfnet.monitor.analysis import Analysis
 from calfnet.monitor.clock import file_stem
-from calfnet.monitor.mounts import LONGEST_WAIT, Mount, MountFinder
-from calfnet.monitor.pictures import ALERT, AnnotatedVideo, marked, write_clip, write_jpeg
-from calfnet.monitor.records import TICK, Findings, Recording, Scan
-from calfnet.monitor.scanner import Scanner
+from calfnet.monitor.detections import pack
+from calfnet.monitor.mounts import LONGEST_WAIT, Mount
+from calfnet.monitor.pictures import (
+    CLIP_MARGIN,
+    AnnotatedVideo,
+    event_picture,
+    marked,
+    view_path,
+    write_event_files,
+    write_jpeg,
+)
+from calfnet.monitor.records import Alert, Event, Findings, Packed, Recording, Scan
+from calfnet.monitor.scanner import Scanned, Scanner
 from calfnet.monitor.spans import Span
+from calfnet.monitor.zones import Polygon
 
-EVENTS, ANNOTATED = "events", "annotated"
-CLIP_MARGIN = 2.0
-"""Seconds before and after a mount, at the least: a clip is cut at keyframes."""
+ANNOTATED = "annotated"
+PACKED_FRAMES = 600
 
 
 def annotated_path(out: Path, recording: Recording) -> Path:
@@ -30,25 +38,38 @@ def annotated_path(out: Path, recording: Recording) -> Path:
 
 
 class Watch:
-    """Give it groups in order, and collect its findings. Time within `seen` is passed over."""
+    """Give it groups in order, and collect its findings. Time within `seen` is passed over.
+
+    `alert` is called as soon as a mount is sure.
+    """
 
     def __init__(
-        self, recording: Recording, reel: Reel, scanner: Scanner, seen: Sequence[Span]
+        self,
+        recording: Recording,
+        demuxer: Demuxer,
+        scanner: Scanner,
+        seen: Sequence[Span],
+        polygons: Sequence[Polygon],
+        alert: Callable[[Alert], None] | None = None,
     ) -> None:
-        self.recording, self.reel, self.scanner, self.seen = recording, reel, scanner, seen
-        self.study, self.settings = scanner.study, scanner.study.settings
-        self.unreadable = self.repeated = 0.0
-        """Seconds that were damaged or blank, and that were within `seen`."""
-        self._findings = Findings(recording)
-        self._pending: deque[tuple[Group, Future[list[Scan]]]] = deque()
+        self.recording, self.demuxer, self.scanner, self.seen = recording, demuxer, scanner, seen
+        self.study, self.alert = scanner.study, alert
+        self.unreadable = self.dark = self.repeated = 0.0
+        """Seconds that were damaged or blank, too dark, and within `seen`."""
+        self._analysis = Analysis(self.study.classes, self.study.settings, polygons)
+        self._observed: list[Span] = []
+        self._scans: list[Scan] = []
+        self._detections: list[Packed] = []
+        self._events: dict[str, Event] = {}
+        self._pending: deque[tuple[Group, Future[Scanned]]] = deque()
         self._recent: deque[Group] = deque()
-        self._now = -np.inf
-        self._start_finders(recording.start)
+        self._decoder: Decoder | None = None
+        self._has_view = view_path(self.study.out, recording.camera).exists()
         self._video = None
         if self.study.annotate:
             path = annotated_path(self.study.out, recording)
             self._video = AnnotatedVideo(
-                path, recording.start, self.study.classes, self.settings.confidence
+                path, recording.start, self.study.classes, self.study.settings.confidence
             )
 
     def __enter__(self) -> Self:
@@ -58,7 +79,7 @@ class Watch:
         try:
             if not failure:
                 self.catch_up(0)
-                self._end_finders()
+                self._report(self._analysis.end())
         finally:
             # No thread may go on decoding once the caller has closed the container.
             wait([scans for _, scans in self._pending if not scans.cancel()])
@@ -69,19 +90,30 @@ class Watch:
         self.recording = replace(
             self.recording, end=max(self.recording.end, self.recording.start + group.end)
         )
-        looks = [look for look in group.looks if self._unseen(look.start, look.end)]
-        self.repeated += spans.length(look[:2] for look in set(group.looks) - set(looks))
-        if looks:
-            group = group._replace(looks=looks)
-            self._pending.append((group, self.scanner.submit(group, self.reel)))
+        samples = [sample for sample in group.samples if self._unseen(sample.start, sample.end)]
+        self.repeated += spans.length(sample[:2] for sample in set(group.samples) - set(samples))
+        if samples:
+            group = group._replace(samples=samples)
+            after = [self._pending[-1][1]] if self._decoder and self._pending else []
+            decoder = self._decoder or Decoder(self.demuxer.stream)
+            self._pending.append((group, self.scanner.submit(group, self.demuxer, decoder, after)))
+            self._decoder = None if group.is_whole else decoder
 
-    def catch_up(self, most: float) -> int:
-        """Take in the groups that are done, and wait until `most` are left. Gives how many are."""
+    def catch_up(self, most: float, patience: float = 0) -> int:
+        """Take in the groups that are done, and wait until `most` are left. Gives how many are.
+
+        It waits `patience` seconds for the rest.
+        """
+        if patience:
+            wait([scans for _, scans in self._pending], patience)
         while self._pending and (len(self._pending) > most or self._pending[0][1].done()):
-            group, scans = self._pending[0][0], self._pending[0][1].result()
+            group, (scans, dark) = self._pending[0][0], self._pending[0][1].result()
             self._pending.popleft()
-            self.unreadable += spans.length(look[:2] for look in group.looks)
-            self.unreadable -= spans.length(scan[:2] for scan in scans)
+            self.dark += dark
+            self.unreadable += spans.length(sample[:2] for sample in group.samples)
+            self.unreadable -= spans.length(scan[:2] for scan in scans) + dark
+            if self._recent and self._recent[-1].packets[0] is group.packets[0]:
+                self._recent.pop()
             self._recent.append(group)
             for scan in scans:
                 start, end = max(self._unseen(scan.start, scan.end), key=lambda s: s[1] - s[0])
@@ -90,64 +122,57 @@ class Watch:
                 self._recent.popleft()
         return len(self._pending)
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
     def findings(self) -> Findings:
         """What has been found since the last call."""
-        found, self._findings = self._findings, Findings(self.recording)
-        found.recording = self.recording
-        bouts = found.bouts + self._bouts.under_way()
-        found.bouts = [bout for bout in bouts if bout.behaviour != self.settings.mounting]
+        self._pack()
+        behaviour = self._analysis.behaviour()
+        behaviour.events = list(self._events.values())
+        found = Findings(
+            self.recording, self._observed, behaviour, self._detections, self.recording.start
+        )
+        self._observed, self._detections, self._events = [], [], {}
         return found
 
     def _unseen(self, start: float, end: float) -> list[Span]:
         return spans.without((self.recording.start + start, self.recording.start + end), self.seen)
 
     def _see(self, scan: Scan) -> None:
-        if (
-            scan.start - self._now
-            > min(self.settings.lost, self.settings.mount_gap) + spans.TOUCHING
-        ):
-            self._end_finders()
-            self._start_finders(scan.start)
-        self._now = scan.end
-        self._tally(scan)
-        self._findings.bouts += self._bouts.see(scan)
-        for mount in self._mounts.see(scan):
-            self._report(mount)
+        camera, turns = self.recording.camera, self.demuxer.turns
+        spans.extend(self._observed, (scan.start, scan.end))
+        self._scans.append(scan._replace(frame=None))
+        if len(self._scans) >= PACKED_FRAMES:
+            self._pack()
+        self._report(self._analysis.see(scan))
+        for mount in self._analysis.mounts_under_way():
+            if self.alert and mount.best.frame and not mount.alerted:
+                mount.alerted = True
+                picture = event_picture(mount.event, mount.best.frame, turns)
+                self.alert(Alert(camera, mount.event.start, mount.event.confidence, picture))
+        if scan.frame and not self._has_view:
+            write_jpeg(view_path(self.study.out, camera), marked(scan.frame, turns, []))
+            self._has_view = True
         if self._video:
-            self._video.add(scan, self.reel.turns)
+            self._video.add(scan, turns)
 
-    def _start_finders(self, now: float) -> None:
-        self._bouts = BoutFinder(f"{now:.3f}", self.study.classes, self.settings)
-        self._mounts = MountFinder(f"{now:.3f}", self.settings)
+    def _pack(self) -> None:
+        if self._scans:
+            self._detections.append(pack(self._scans))
+            self._scans = []
 
-    def _end_finders(self) -> None:
-        self._findings.bouts += self._bouts.under_way()
-        for mount in self._mounts.under_way():
-            self._report(mount)
-        self._start_finders(self._now)
-
-    def _tally(self, scan: Scan) -> None:
-        """Scan sampling: every animal in sight counts, whether or not it is tracked."""
-        spans.extend(self._findings.observed, (scan.start, scan.end))
-        labels = scan.scores.argmax(1)[scan.scores.max(1) >= self.settings.confidence]
-        counts = np.array([1, *np.bincount(labels, minlength=len(self.study.classes))])
-        tallies = self._findings.tallies
-        for tick in range(int(scan.start // TICK), int(scan.end // TICK) + 1):
-            if (seconds := min(scan.end, (tick + 1) * TICK) - max(scan.start, tick * TICK)) > 0:
-                tallies[tick] = tallies.get(tick, 0) + counts * seconds
-
-    def _report(self, mount: Mount) -> None:
-        event, origin, out = mount.event, self.recording.start, self.study.out
-        if not event.snapshot:
-            assert mount.best.frame
-            serial = event.track.rpartition("-")[2]
-            stem = f"{EVENTS}/{file_stem(self.recording.camera, event.start)}_{serial}"
-            event.snapshot = f"{stem}.jpg"
-            mark = (event.box, ALERT, f"{event.confidence:.2f}")
-            write_jpeg(out / event.snapshot, marked(mount.best.frame, self.reel.turns, [mark]))
-            start, end = event.start - origin - CLIP_MARGIN, event.end - origin + CLIP_MARGIN
-            groups = [group for group in self._recent if group.end > start and group.start < end]
-            event.clip = stem + write_clip(out / stem, groups, self.reel).suffix
-            event.clip_seconds = seconds_of(mount.best.frame) - seconds_of(groups[0].packets[0])
-        events = self._findings.events
-        events[:] = [*(other for other in events if other.track != event.track), replace(event)]
+    def _report(self, mounts: list[Mount]) -> None:
+        for mount in mounts:
+            if not (event := mount.event).snapshot:
+                assert mount.best.frame
+                event.snapshot, event.clip, event.clip_seconds = write_event_files(
+                    self.study.out,
+                    self.recording,
+                    event,
+                    mount.best.frame,
+                    self._recent,
+                    self.demuxer,
+                )
+            self._events[event.track] = replace(event)

@@ -7,7 +7,7 @@ import requests
 
 from calfnet.errors import CalfnetError
 from calfnet.monitor.clock import time_text
-from calfnet.monitor.ledger import Ledger
+from calfnet.monitor.database import ResultsDatabase
 from calfnet.monitor.records import Camera, Event
 from calfnet.progress import say
 
@@ -25,16 +25,16 @@ class Webhook:
             raise CalfnetError("--webhook must be an http:// or https:// address.") from None
         self._url, self._retry_at = url, 0.0
 
-    def deliver(self, ledger: Ledger, last_chance: bool = False) -> None:
+    def deliver(self, database: ResultsDatabase, last_chance: bool = False) -> None:
         if time.monotonic() < self._retry_at and not last_chance:
             return
-        for camera in ledger.cameras():
-            for event in ledger.due_events(camera):
-                if failure := self._post(ledger.out, camera, event):
+        for camera in database.cameras():
+            for event in database.due_events(camera):
+                if failure := self._post(database.out, camera, event):
                     say(f"Note: the webhook {failure}. Its events are kept, and sent later.")
                     self._retry_at = time.monotonic() + RETRY_SECONDS
                     return
-                ledger.delivered(camera, event)
+                database.delivered(camera, event)
 
     def _post(self, out: Path, camera: Camera, event: Event) -> str:
         start = time_text(camera, event.start)

@@ -1,9 +1,11 @@
 """A barn of coloured squares, and a small exact network that reads their colours."""
 
+import base64
 import csv
 import json
 
 import av
+import cv2
 import numpy as np
 import onnx
 from click.testing import CliRunner
@@ -13,11 +15,13 @@ from onnx.numpy_helper import from_array
 from benchmarks.monitor_videos import write_video
 from calfnet.cli import main
 from calfnet.data.video.decoding import frame_pixels
+from calfnet.monitor.tables import TABLES
 
 COLOURS = {"mounting": (230, 20, 20), "eating": (20, 230, 20), "lying": (20, 20, 230)}
 ROWS, COLUMNS, CELL = 3, 5, 32
 FLOOR = np.random.default_rng(0).integers(90, 130, (12, 20, 1), np.uint8).repeat(8, 0).repeat(8, 1)
 H264 = ("libx264", {"preset": "veryfast", "g": "20"})
+BERLIN = "CET-1CEST,M3.5.0,M10.5.0/3"
 # Each act is a behaviour, its cell, its start and its end.
 DAY = [
     ("lying", 0, 0, 12),
@@ -28,13 +32,13 @@ DAY = [
 ]
 
 
-def write_model(path, classes=tuple(COLOURS)):
+def write_model(path, classes=tuple(COLOURS), order=(0, 1, 2)):
     cells = [
         ((n % COLUMNS + 0.5) * CELL, (n // COLUMNS + 0.5) * CELL, CELL, CELL) for n in range(15)
     ]
     constants = {
         "boxes": np.float32(cells).T[None],
-        "weights": np.float32(15 * np.eye(3) - 5)[..., None, None],
+        "weights": np.float32(15 * np.eye(3)[list(order)] - 5)[..., None, None],
         "bias": np.full(3, -5, np.float32),
         "shape": np.array([1, 3, -1]),
     }
@@ -75,11 +79,21 @@ def film(path, acts=DAY, start=0, end=20, codec=H264, keep=lambda now: True):
     return write_video(path, ((now - start, picture(acts, now)) for now in times), 10, codec)
 
 
+def tables(out):
+    return {name: (out / name).read_text() for name in TABLES}
+
+
 def decoded(path):
     """Every frame by its second, from PyAV alone."""
     with av.open(path) as container:
         frames = list(container.decode(video=0))
     return {round(frame.time - frames[0].time, 3): frame_pixels(frame, 0) for frame in frames}
+
+
+def picture_in(message):
+    (attachment,) = message["attachments"]
+    content = np.frombuffer(base64.b64decode(attachment["base64"]), np.uint8)
+    return cv2.imdecode(content, cv2.IMREAD_COLOR_RGB)
 
 
 def run(*arguments):

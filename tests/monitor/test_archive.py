@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -16,12 +16,7 @@ from calfnet.data.video.files import stated_seconds
 from calfnet.models.detector import new_detector
 from calfnet.models.weights import save_detector
 from calfnet.monitor import archive
-from calfnet.monitor.tables import TABLES
-from tests.monitor.barn import DAY, film, rows, run, write_model
-
-
-def tables(out):
-    return {name: (out / name).read_text() for name in TABLES}
+from tests.monitor.barn import BERLIN, DAY, film, rows, run, tables, write_model
 
 
 @pytest.fixture
@@ -106,14 +101,12 @@ def test_an_hour_without_video_is_blank_and_not_zero(monitor, out, tmp_path):
     )
 
 
-def test_the_day_on_which_clocks_go_forward_has_23_hours(monitor, out, tmp_path):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
-        time.tzset()
-        film(tmp_path / "videos/20240330_235950.mp4", end=10)
-        film(tmp_path / "videos/20240401_000000.mp4", start=10)
-        monitor(tmp_path / "videos")
-    time.tzset()
+def test_the_day_on_which_clocks_go_forward_has_23_hours(monitor, out, tmp_path, time_zone):
+    time_zone(BERLIN)
+    film(tmp_path / "videos/20240330_235950.mp4", end=10)
+    film(tmp_path / "videos/20240401_000000.mp4", start=10)
+    monitor(tmp_path / "videos")
+    time_zone("UTC")
     days = rows(out / "budget_daily.csv", "day", "unobserved_seconds")
     assert ("2024-03-31", f"{23 * 3600}.0") in days
     assert "time zone" in monitor(tmp_path / "videos")
@@ -126,15 +119,66 @@ def test_results_inside_the_folder_of_videos_are_not_watched(model, tmp_path):
         assert result["observed_seconds"] == 20
 
 
-def test_thresholds_are_recorded_and_cannot_change_within_one_folder(monitor, out, tmp_path):
+def test_thresholds_are_recorded_and_kept(monitor, out, tmp_path):
     video = film(tmp_path / "a.mp4")
     monitor(video, "--set", "confidence=0.6", "--start", "2024-06-12 08:00:00")
+    assert monitor(video)["settings"]["confidence"] == 0.6
     assert json.loads((out / "method.json").read_text())["settings"]["confidence"] == 0.6
     assert rows(out / "events.csv", "start")[0] == ("2024-06-12 08:00:05.0",)
-    assert "made with confidence 0.6" in monitor(video)
-    assert "as before" in monitor(video, "--set", "confidence=0.6")
+    assert "as before" in monitor(video, "--start", "2024-06-12 09:00:00")
+
+
+def test_a_new_model_goes_on_and_the_history_says_which_saw_what(monitor, model, out, tmp_path):
+    monitor(film(tmp_path / "videos/pen_20240612_120000.mp4", end=10))
+    film(tmp_path / "videos/pen_20240612_120010.mp4", start=10)
+    newer = write_model(tmp_path / model.name, ["lying", "mounting", "eating"], [2, 0, 1])
+    assert monitor(tmp_path / "videos", "--model", newer)["events"] == 2
+    assert ("lying", "12.0") in rows(out / "budget_daily.csv", "behaviour", "animal_seconds")
+    history = rows(out / "history.csv", "start", "observed_seconds", "copy")
+    assert [
+        (start[11:], seconds, (out / copy).read_bytes()) for start, seconds, copy in history
+    ] == [
+        ("12:00:00.0", "10.0", model.read_bytes()),
+        ("12:00:10.0", "10.0", newer.read_bytes()),
+    ]
+    assert "then colours.onnx from 2024-06-12 12:00:10" in (out / "timeline.html").read_text()
     other = write_model(tmp_path / "other.onnx", "abc")
-    assert "made with the model" in monitor(video, "--model", other)
+    assert "made with the classes eating, lying, mounting" in monitor("--model", other)
+
+
+def test_results_of_format_1_open_whole_and_take_more_footage(monitor, out, tmp_path, time_zone):
+    time_zone("UTC")
+    released = Path(__file__).with_name("format_1")
+    out.mkdir()
+    with closing(sqlite3.connect(out / "monitor.db")) as db:
+        db.executescript((released / "monitor.sql").read_text().replace("FARM", str(tmp_path)))
+    (log := tmp_path / "log.csv").write_text("camera,start\nch1,12:00:06\nch1,12:00:15\n")
+    assert run("score", out, log)["found"] == 2
+    assert run("monitor", "--out", out)["settings"]["confidence"] == 0.5
+    for table in released.glob("*.csv"):
+        assert (out / table.name).read_text() == table.read_text()
+    result = monitor(film(tmp_path / "videos/20240612/ch1_20240612_120016.mp4", start=16))
+    assert [(c["camera"], c["observed_seconds"], c["events"]) for c in result["cameras"]] == [
+        ("ch1", 20, 2),
+        ("phone", 10, 1),
+    ]
+    assert rows(out / "events.csv", "seconds")[:2] == [("3.0",), ("4.0",)]
+    before = tables(out)
+    assert "0.1 kept no detections" in monitor("--set", "confidence=0.7")
+    assert monitor()["settings"]["confidence"] == 0.5 and tables(out) == before
+
+
+def test_an_export_is_monitored_and_scored_without_the_large_libraries(model, out, tmp_path):
+    (log := tmp_path / "log.csv").write_text("start\n1\n")
+    commands = [
+        ["monitor", film(tmp_path / "a.mp4", end=10), "--model", model, "--out", out, "--boris"],
+        ["score", out, log, "--negatives", tmp_path / "negatives"],
+    ]
+    calls = [f"main({list(map(str, words))}, standalone_mode=False)" for words in commands]
+    code = "; ".join(["import sys", "from calfnet.cli import main", *calls, "print(*sys.modules)"])
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    large = {"torch", "ultralytics", "ray", "mlflow", "scipy", "matplotlib", "pandas", "sklearn"}
+    assert not large & set(loaded) and list((tmp_path / "negatives").glob("*.xml"))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +190,9 @@ def test_thresholds_are_recorded_and_cannot_change_within_one_folder(monitor, ou
         (["--set", "mounting=mount"], "did you mean 'mounting'"),
         (["--model", "gone.onnx"], "gone.onnx"),
         (["--webhook", "example/secret"], "must be an http"),
+        (["--notify", "pigeon://secret"], "address 1 of --notify is none"),
+        (["--pattern", "%Y%m%d"], "must give a date and a time"),
+        (["--pattern", "%Y%m%d%H%M"], "fits the end of no video"),
         (["gone.mp4"], "gone.mp4 does not exist"),
         (["rtsp://127.0.0.1/pen"], "without files"),
         ([], "nothing could be observed"),

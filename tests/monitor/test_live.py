@@ -1,17 +1,24 @@
 """Streams from a real RTSP server."""
 
+import itertools
 import json
+import re
+import socketserver
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 
 import pytest
+from click.testing import CliRunner
 
 from benchmarks.monitor_rtsp import Server, find_mediamtx
+from calfnet.cli import main
 from tests.conftest import lacking
-from tests.monitor.barn import film, rows
+from tests.monitor.barn import decoded, film, picture_in, rows
 
 PASSWORD = "s3cr@t#pw"
 
@@ -79,5 +86,49 @@ def test_a_dropout_and_a_kill_leave_unobserved_time_and_no_password(server, mode
 
 def test_a_wrong_password_is_named_but_not_quoted(server, monitor):
     with server.running():
-        message = monitor(server.url.replace(PASSWORD, "hunter2"), "--seconds", 0.1)
+        message = monitor(server.url.replace(PASSWORD, "hunter2"))
     assert "401" in message and "hunter2" not in message
+
+
+def test_a_wrong_password_is_tried_twice_at_most_for_all_of_a_recorders_cameras(model, out, hook):
+    logins = []
+
+    class Recorder(socketserver.StreamRequestHandler):
+        def handle(self):
+            while request := b"".join(itertools.takewhile(bytes.strip, self.rfile)).decode():
+                logins.extend(re.findall("Authorization", request))
+                number = re.search(r"CSeq: \d+", request)[0]
+                challenge = 'WWW-Authenticate: Basic realm="recorder"'
+                answer = f"RTSP/1.0 401 Unauthorized\r\n{number}\r\n{challenge}\r\n\r\n"
+                self.wfile.write(answer.encode())
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Recorder) as recorder:
+        threading.Thread(target=recorder.serve_forever, args=[0.02]).start()
+        address = f"rtsp://admin:wrong@127.0.0.1:{recorder.server_address[1]}"
+        options = ["--model", model, "--out", out, "--notify", hook.apprise_url, "--seconds", 60]
+        cameras = [f"{address}/channel{number}" for number in range(8)]
+        result = CliRunner().invoke(main, ["monitor", *cameras, *map(str, options)])
+        recorder.shutdown()
+    assert (result.exit_code, len(logins)) == (77, 2) and "lock this machine out" in result.stderr
+    assert [message["title"][:11] for message in hook.taken] == ["Camera down"]
+
+
+def test_a_message_with_the_picture_comes_once_within_three_seconds(monitor, hook, out, tmp_path):
+    """The mount begins just after a keyframe, and the next is five seconds later."""
+    if not find_mediamtx():
+        lacking("MediaMTX")
+    acts = [("mounting", 7, 10.1, 15), ("mounting", 0, 7, 15)]
+    codec = ("libx264", {"g": "50", "bf": "0", "sc_threshold": "0"})
+    server = Server(film(tmp_path / "loop.mp4", acts, end=30, codec=codec))
+    mask = {"ignore": True, "points": [[0, 0], [0.3, 0], [0.3, 1], [0, 1]]}
+    (zones := tmp_path / "zones.json").write_text(json.dumps({"north": [mask]}))
+    options = ["--notify", hook.apprise_url, "--cooldown", 0, "--zones", zones, "--seconds", 16]
+    with server.running():
+        result = monitor(f"north={server.url}", *options)
+    (message,) = hook.taken
+    delay = message["arrived"] - server.began - 10.1
+    print(f"The message came {delay:.2f} s after the mount began.")
+    assert 0 < delay < 3 and picture_in(message)[48, 80, 0] > 200
+    ((start, clip),) = rows(out / "events.csv", "start", "clip")
+    assert datetime.fromisoformat(start).timestamp() - server.began == pytest.approx(10.5, abs=1)
+    assert result["events"] == 1 and len(decoded(out / clip)) > 50

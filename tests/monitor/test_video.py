@@ -9,8 +9,8 @@ import pytest
 from benchmarks.monitor_videos import H265, write_video
 from calfnet.data.video import decoding
 from calfnet.data.video.decoding import frame_pixels
+from calfnet.data.video.demuxer import Demuxer, seconds_of
 from calfnet.data.video.files import open_video
-from calfnet.data.video.reel import Reel, seconds_of
 from calfnet.data.video.sampling import Video
 from tests.monitor.barn import DAY, FLOOR, H264, decoded, film, picture, rows
 
@@ -53,14 +53,16 @@ def test_chosen_frames_tile_the_time_and_equal_those_of_a_full_decode(codec, eve
     moving = ((n / 10, np.roll(picture(DAY, n / 10), 3 * n, 1)) for n in range(60))
     full = decoded(path := write_video(tmp_path / "a.mp4", moving, 10, codec))
     with open_video(path) as container:
-        reel = Reel(container, every)
-        chosen = [pair for g in reel.groups() for pair in decoding.chosen_frames(g, reel.stream)]
-    assert [0, *(look.end for look, _ in chosen)] == pytest.approx(
-        [*(look.start for look, _ in chosen), 6]
+        demuxer = Demuxer(container, every)
+        chosen = [
+            pair for g in demuxer.groups() for pair in decoding.chosen_frames(g, demuxer.stream)
+        ]
+    assert [0, *(sample.end for sample, _ in chosen)] == pytest.approx(
+        [*(sample.start for sample, _ in chosen), 6]
     )
     assert len(chosen) == pytest.approx(min(60, 6 / every), abs=1)
-    for look, frame in chosen:
-        assert look.start <= seconds_of(frame) < look.end
+    for sample, frame in chosen:
+        assert sample.start <= seconds_of(frame) < sample.end
         assert np.array_equal(frame_pixels(frame, 0), full[round(seconds_of(frame), 3)])
     times = [round(seconds_of(frame), 3) for _, frame in chosen]
     again = dict(Video(path).at(times))
@@ -71,10 +73,10 @@ def test_sampling_as_sparse_as_the_keyframes_decodes_nothing_else(monitor, tmp_p
     video = film(tmp_path / "a.mp4", codec=(H264[0], {"g": "20", "sc_threshold": "0"}))
     given, decode = [], decoding._decode
     monkeypatch.setattr(
-        decoding, "_decode", lambda some, *rest: given.append(len(some)) or decode(some, *rest)
+        decoding, "_decode", lambda some, *rest: given.append(some) or decode(some, *rest)
     )
     assert monitor(video, "--every", 2)["observed_seconds"] == 20
-    assert given == [1] * 10
+    assert list(map(len, given)) == [1] * 10
 
 
 def test_the_default_sampling_catches_three_seconds_at_any_phase_but_no_flicker(monitor, tmp_path):
@@ -123,10 +125,69 @@ def test_timestamps_that_start_again_go_on_counting(monitor, out, tmp_path):
     assert found(out)[1][:, 0] == pytest.approx([5, 14, 25, 34], abs=0.5)
 
 
-def test_a_raw_stream_is_read_and_its_assumed_rate_is_told(monitor, tmp_path):
-    result = monitor(film(tmp_path / "a.h264", codec=(H264[0], {"x264-params": "force-cfr=1"})))
-    assert result["events"] == 2 and "lacks timestamps" in result["problems"][0]
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.h264", "libx264", "force-cfr=1"),
+        ("a.h264", "libx264", "force-cfr=1:open-gop=1:keyint=17:scenecut=0:b-adapt=0"),
+        ("a.hevc", "libx265", "log-level=none:keyint=17:scenecut=0"),
+    ],
+)
+def test_a_raw_stream_is_read_whole_and_in_order(name, codec, options, monitor, out, tmp_path):
+    with av.open(tmp_path / name, "w") as container:
+        settings = {"preset": "veryfast", f"{codec[3:]}-params": options}
+        stream = container.add_stream(codec, 10, settings, width=160, height=96)
+        for n in range(200):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture(DAY, n / 10), "rgb24")))
+        container.mux(stream.encode())
+    result = monitor(tmp_path / name)
+    (problem,) = result["problems"]
+    assert "10 frames a second are assumed" in problem
     assert result["observed_seconds"] == pytest.approx(20)
+    assert found(out)[1] == pytest.approx(np.array([(5, 3), (14, 4)]), abs=0.5)
+
+
+@pytest.mark.parametrize("codec", [H264, OPEN_H265, (H264[0], {"g": "23", "bf": "0"})])
+@pytest.mark.parametrize("every", [0.1, 0.5])
+def test_prompt_frames_come_within_a_second_and_equal_a_full_decode(codec, every, tmp_path):
+    moving = ((n / 10, np.roll(picture(DAY, n / 10), 3 * n, 1)) for n in range(80))
+    full = decoded(path := write_video(tmp_path / "a.mp4", moving, 10, codec))
+    chosen = []
+    with open_video(path) as container:
+        demuxer = Demuxer(container, every)
+        decoder = decoding.Decoder(demuxer.stream)
+        for group in demuxer.groups(promptly=True):
+            assert max(map(seconds_of, group.packets + group.borrowed)) < group.samples[0].end + 1
+            chosen += decoder.chosen_frames(group)
+    starts, ends = zip(*(sample[:2] for sample, _ in chosen), strict=True)
+    assert starts == pytest.approx((0, *ends[:-1])) and ends[-1] > 7.4
+    assert all(np.array_equal(frame_pixels(f, 0), full[round(seconds_of(f), 3)]) for _, f in chosen)
+
+
+def test_darkness_is_unobserved_and_a_dim_night_is_not(monitor, out, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def lit(now):
+        gain, level = [(1, 0), (0.05, 8), (0.01, 70), (0.45, 5)][int(now // 5)]
+        noise = rng.normal(level, 4, (96, 160, 1))
+        pixels = (gain * picture([("lying", 0, 0, 5)], now) + noise).clip(0, 255).astype(np.uint8)
+        pixels[90:94, 100:150] = 255  # The camera's clock.
+        return now, pixels
+
+    video = write_video(tmp_path / "a.mp4", map(lit, np.arange(0, 20, 0.5)), 2, H264)
+    assert "10.0 s of it are too dark" in monitor(video)["problems"][0]
+    assert rows(out / "unobserved.csv", "start", "seconds") == [("0:00:05.0", "10.0")]
+
+
+def test_an_export_of_another_shape_sees_animals_at_their_own_size(monitor, out, tmp_path):
+    acts = [("mounting", 0, 1, 4), ("mounting", 7, 6, 9), ("mounting", 14, 11, 14)]
+    upright = ((n / 2, np.rot90(picture(acts, n / 2)).copy()) for n in range(30))
+    monitor(write_video(tmp_path / "a.mp4", upright, 2, H264))
+    assert rows(out / "events.csv", "start", "seconds", "x", "y") == [
+        ("0:00:01.0", "3.0", "0.167", "0.9"),
+        ("0:00:06.0", "3.0", "0.5", "0.5"),
+        ("0:00:11.0", "3.0", "0.833", "0.1"),
+    ]
 
 
 @pytest.mark.parametrize("name", ["h264.mp4", "h265.ts", "h264.mkv"])

@@ -1,6 +1,7 @@
 """From videos to a folder of frames to label, with a manifest of where each came from."""
 
 import csv
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -53,12 +54,13 @@ def choose_frames(
     embedder: str,
     proposer: Proposer | None = None,
     spread: Spread = map,
+    spread_embedding: Spread = map,
 ) -> Chosen:
     """Write `count` frames that cover what the videos show. No file in `out` is replaced."""
     embedder = str(Path(embedder).resolve()) if Path(embedder).is_dir() else embedder
     footage, problems = _open_all(videos, every, embedder)
     _write_manifest(out, [])  # Fails now, rather than after the work, if `out` cannot be written.
-    found = _embed_all(footage, embedder, spread)
+    found = _embed_all(footage, embedder, spread_embedding)
     for video, candidates in found.items():
         problems += [
             Problem("note", "damaged video", str(f), str(video.path)) for f in candidates.faults
@@ -146,6 +148,8 @@ def _write_manifest(out: Path, frames: Sequence[Frame]) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         before = Folder(out).read_text(manifest) if manifest.exists() else ""
+        if before.strip() and not re.match(r"\W*image\W+video\W+seconds\b", before):
+            raise CalfnetError(f"{manifest} is no list of calfnet's frames. Choose another --out.")
         # The byte order mark makes Excel read accents and Chinese as they are.
         with manifest.open("a", encoding="utf-8-sig", errors="replace", newline="") as file:
             if not before.endswith("\n"):

@@ -1,34 +1,58 @@
 """The chosen frames of one group of packets."""
 
 import bisect
+import itertools
 from collections.abc import Iterator
 
 import av
 import numpy as np
 
-from calfnet.data.video.reel import Group, Look, seconds_of
+from calfnet.data.video.demuxer import Group, SampledFrame, seconds_of
 
 
-def chosen_frames(group: Group, stream: av.VideoStream) -> Iterator[tuple[Look, av.VideoFrame]]:
-    """A frame for each look, as far as the first damage: what follows it depends on it."""
-    packets = group.packets + group.borrowed
-    wanted = {look.packet for look in group.looks}
-    starts = [look.start - 1e-6 for look in group.looks]
-    done = -1
-    # Some streams refer to frames that they mark as unreferenced. They are then decoded in full.
-    for some, needed in ((packets[: max(wanted) + 1], wanted), (packets, set(range(len(packets))))):
-        for frame in _decode(some, needed, stream):
-            index = bisect.bisect(starts, seconds_of(frame)) - 1
-            if index > done and seconds_of(frame) < group.looks[index].end - 1e-6:
-                done = index
-                yield group.looks[index], frame
-        if done == len(starts) - 1:
-            return
+def chosen_frames(
+    group: Group, stream: av.VideoStream
+) -> Iterator[tuple[SampledFrame, av.VideoFrame]]:
+    """Each sampled frame, as far as the first damage: what follows it depends on it."""
+    return Decoder(stream).chosen_frames(group)
+
+
+class Decoder:
+    """Goes on from where it stopped when a group that was not whole comes again."""
+
+    def __init__(self, stream: av.VideoStream) -> None:
+        self._stream = stream
+        self._packets: list[av.Packet] = []
+        self._needed: set[int] = set()
+        self._frames: Iterator[av.VideoFrame] = iter(())
+
+    def chosen_frames(self, group: Group) -> Iterator[tuple[SampledFrame, av.VideoFrame]]:
+        packets = group.packets + group.borrowed
+        wanted = {sample.packet for sample in group.samples}
+        starts = [sample.start - 1e-6 for sample in group.samples]
+        enough = packets[: max(wanted) + 1] if group.is_whole else packets
+        done = -1
+        # Some streams refer to frames that they mark as unreferenced. They are decoded in full.
+        for some, needed in ((enough, wanted), (packets, set(range(len(packets))))):
+            if not self._packets or self._packets[0] is not packets[0]:
+                self._packets, self._needed = [], set()
+                self._frames = _decode(self._packets, self._needed, self._stream)
+            self._packets += some[len(self._packets) :]
+            self._needed |= needed
+            for frame in self._frames:
+                index = bisect.bisect(starts, seconds_of(frame)) - 1
+                if index > done and seconds_of(frame) < group.samples[index].end - 1e-6:
+                    done = index
+                    yield group.samples[index], frame
+                    if done == len(starts) - 1:
+                        return
+            self._packets = []
 
 
 def _decode(
     packets: list[av.Packet], needed: set[int], stream: av.VideoStream
 ) -> Iterator[av.VideoFrame]:
+    """`packets` and `needed` may grow between one frame and the next."""
     source = stream.codec_context
     decoder = av.CodecContext.create(source.codec, "r")
     assert isinstance(decoder, av.VideoCodecContext)
@@ -38,7 +62,7 @@ def _decode(
         decoder.options = {"err_detect": "explode"}
     if source.name == "rawvideo":
         decoder.pix_fmt = source.pix_fmt
-    for index, packet in enumerate([*packets, None]):
+    for index, packet in enumerate(itertools.chain(packets, [None])):
         damaged = packet is not None and packet.is_corrupt
         decoder.skip_frame = "DEFAULT" if index in needed else "NONREF"
         try:

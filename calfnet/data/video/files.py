@@ -7,6 +7,7 @@ import av
 
 from calfnet.data.formats.folder import list_files, with_suffix
 from calfnet.data.inspection import MAX_PIXELS
+from calfnet.data.video.demuxer import Demuxer
 from calfnet.errors import CalfnetError
 
 VIDEO_SUFFIXES = (
@@ -32,6 +33,12 @@ def identity_of(path: Path) -> str:
         return hashlib.sha256(head + file.read() + str(size).encode()).hexdigest()
 
 
+def opening_of(path: Path) -> str:
+    """A hash of the first frame, which tells a file that has grown from one that was replaced."""
+    with open_video(path) as container:
+        return hashlib.sha256(bytes(next(container.demux(video=0)))).hexdigest()
+
+
 def open_video(path: Path) -> av.container.InputContainer:
     try:
         container = av.open(str(path.absolute()), metadata_errors="ignore")
@@ -47,6 +54,14 @@ def stated_seconds(path: Path) -> float:
     """The length that the file's header claims, or 0."""
     with open_video(path) as container:
         return (container.duration or 0) / av.time_base
+
+
+def seconds_in(path: Path) -> float:
+    """Its stated length or, where there is none, as in a raw stream, that of its packets."""
+    if stated := stated_seconds(path):
+        return stated
+    with open_video(path) as container:
+        return max((group.end for group in Demuxer(container, 1).groups()), default=0.0)
 
 
 def with_video(container: av.container.InputContainer, name: str) -> av.container.InputContainer:

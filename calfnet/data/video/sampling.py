@@ -1,17 +1,17 @@
 """Pictures from a video file, at intervals or at given times."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from calfnet.data.video.decoding import chosen_frames, frame_pixels
+from calfnet.data.video.demuxer import Demuxer, Group, SampledFrame, seconds_of
 from calfnet.data.video.files import open_video, shortfall, stated_seconds
-from calfnet.data.video.reel import Group, Look, Reel, seconds_of
 
 MILLISECOND = 1e-3
 Picture = tuple[float, np.ndarray]
@@ -29,39 +29,43 @@ class Video:
         """What was wrong with the file, once it has been read to its end."""
 
     def sampled(
-        self, every: float, after: float = -math.inf, resize: Resize | None = None
+        self,
+        every: float,
+        after: float = -math.inf,
+        resize: Resize | None = None,
+        until: float = math.inf,
     ) -> Iterator[Picture]:
         """For each `every` seconds, the frame that is cheapest to reach."""
 
-        def looks(group: Group) -> list[Look]:
-            return [look for look in group.looks if round(look.start, 3) > after]
+        def samples(group: Group) -> list[SampledFrame]:
+            return [sample for sample in group.samples if after < round(sample.start, 3) < until]
 
-        return self._pictures(every, looks, resize)
+        return self._pictures(every, samples, resize)
 
     def at(self, times: Collection[float]) -> Iterator[Picture]:
         """The frames at `times`, less those that are damaged or missing."""
 
-        def looks(group: Group) -> list[Look]:
+        def samples(group: Group) -> list[SampledFrame]:
             near = [time for time in times if group.start - MILLISECOND < time < group.end]
             return [
-                look
-                for look in group.looks
-                if any(abs(look.start - time) < MILLISECOND for time in near)
+                sample
+                for sample in group.samples
+                if any(abs(sample.start - time) < MILLISECOND for time in near)
             ]
 
-        return self._pictures(MILLISECOND, looks, None)
+        return self._pictures(MILLISECOND, samples, None)
 
     def _pictures(
-        self, every: float, looks: Callable[[Group], list[Look]], resize: Resize | None
+        self, every: float, samples: Callable[[Group], list[SampledFrame]], resize: Resize | None
     ) -> Iterator[Picture]:
         pending: deque[Future[list[Picture]]] = deque()
-        threads, missing, end = torch.get_num_threads(), 0, 0.0
+        threads, missing, end = int(os.environ["OMP_NUM_THREADS"].split(",")[0] or 1), 0, 0.0
 
         def decoded(group: Group) -> list[Picture]:
-            size = resize and resize(reel.stream.width, reel.stream.height)
+            size = resize and resize(demuxer.stream.width, demuxer.stream.height)
             return [
-                (round(seconds_of(frame), 3), frame_pixels(frame, reel.turns, size))
-                for _, frame in chosen_frames(group, reel.stream)
+                (round(seconds_of(frame), 3), frame_pixels(frame, demuxer.turns, size))
+                for _, frame in chosen_frames(group, demuxer.stream)
             ]
 
         def done(most: int) -> Iterator[Picture]:
@@ -71,13 +75,13 @@ class Video:
                 yield from pictures
 
         with open_video(self.path) as container, ThreadPoolExecutor(threads) as pool:
-            reel = Reel(container, every)
-            for group in reel.groups():
+            demuxer = Demuxer(container, every)
+            for group in demuxer.groups():
                 end = group.end
-                if wanted := looks(group):
+                if wanted := samples(group):
                     missing += len(wanted)
-                    pending.append(pool.submit(decoded, group._replace(looks=wanted)))
+                    pending.append(pool.submit(decoded, group._replace(samples=wanted)))
                 yield from done(threads)
             yield from done(0)
-        self.faults = reel.faults + shortfall(end, stated_seconds(self.path))
+        self.faults = demuxer.faults + shortfall(end, stated_seconds(self.path))
         self.faults += [f"{missing} damaged frames were passed over"] * bool(missing)
