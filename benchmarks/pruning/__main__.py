@@ -14,7 +14,7 @@ from typing import Any
 import click
 import scipy.stats
 
-from benchmarks.pruning import paper
+from benchmarks.pruning import paper, speed
 from benchmarks.pruning.bench import HEADER, Bench, Made
 from benchmarks.pruning.small import small_models
 from calfnet.cli.options import SPLITS
@@ -145,6 +145,28 @@ def fast(bench: Bench, gflops: float) -> None:
         for row, ms in zip(rows, times, strict=True):
             row.append(f"{ms:.2f} ({times[0] / ms:.2f}x)")
     click.echo(table([*HEADER, *(f"{runtime} ms" for runtime in runtimes)], rows))
+
+
+@main.command("speed")
+@click.option("--pruned", type=Path, required=True, help="The weights of a sweep's best model.")
+@click.option(
+    "--training-seconds",
+    default=0.0,
+    help="Of processor time: the pruned model's and its parent's together. Each rival trains as"
+    " long. Default: use only the rivals in the folder, such as yolov8n-320.safetensors.",
+)
+@click.option("--runtime", type=click.Choice(["onnx", "openvino"]), default="onnx")
+@click.option("--seconds", default=2.0, help="To time each model for.")
+@click.pass_obj
+def speed_beside_rivals(
+    bench: Bench, pruned: Path, training_seconds: float, runtime: str, seconds: float
+) -> None:
+    """A model beside YOLOv8n, smaller inputs, YOLO26n and its own shape from scratch."""
+    winner = load_detector(pruned)
+    models = speed.rivals(bench, winner, training_seconds)
+    if speed.BASELINE not in models:
+        raise click.UsageError(f"Give --training-seconds, or {bench.path(speed.BASELINE)}.")
+    click.echo(speed.compare(bench, models | {speed.WINNER: winner}, runtime, seconds))
 
 
 @main.command()

@@ -1,16 +1,18 @@
 """One dataset, the models that have been trained on it, and how two of them are compared."""
 
 import json
+import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.pen import benchmark_pen
 from calfnet.data.dataset import Dataset, Split
 from calfnet.data.loading import load_dataset
+from calfnet.data.recordings import time_order
 from calfnet.evaluation.accuracy import Matches, match, score
-from calfnet.evaluation.bootstrap import gain_intervals
+from calfnet.evaluation.bootstrap import gain_intervals, unit_of
 from calfnet.evaluation.predictor import torch_predictor
 from calfnet.models.detector import Detector, new_detector, size_of
 from calfnet.models.weights import load_detector, save_detector
@@ -21,6 +23,7 @@ from calfnet.training.loop import train
 from calfnet.training.settings import FINE_TUNING_RATE, Training
 
 IMGSZ, DENSE_EPOCHS = 320, 40
+BLOCKS = 20
 # How far mAP50 and mAP50-95 may fall.
 MARGINS = (0.01, 0.02)
 HEADER = ["model", "GFLOPs", "params", "mAP50", "gain", "margin", "mAP50-95", "gain", "margin"]
@@ -53,12 +56,14 @@ class Bench:
     def made(self, name: str, make: Callable[[], Detector]) -> Made:
         """The model called `name`, and how long it took to make."""
         times = self.folder / f"{name}.json"
-        if not times.exists():
+        if not self.path(name).exists():
             say(f"Making {name}")
             wall, cpu = time.perf_counter(), time.process_time()
             save_detector(make(), self.path(name))
             times.write_text(json.dumps([time.perf_counter() - wall, time.process_time() - cpu]))
-        return Made(load_detector(self.path(name)), *json.loads(times.read_text()))
+        # A model that was put into the folder by hand has no times.
+        taken = json.loads(times.read_text()) if times.exists() else [math.nan] * 2
+        return Made(load_detector(self.path(name)), *taken)
 
     def dense(self, architecture: str = "yolov8n-p2") -> Detector:
         start = new_detector(architecture, self.dataset.classes, IMGSZ)
@@ -78,22 +83,42 @@ class Bench:
 
     def rows(self, models: dict[str, Detector]) -> list[list[object]]:
         """Under `HEADER`: each model, and its gain in points on the first with a 95% interval."""
-        classes, rows = self.dataset.classes, list[list[object]]()
         matches = {name: self.matches(detector) for name, detector in models.items()}
         reference = next(iter(matches.values()))
-        before = score(reference, classes)
-        for name, detector in models.items():
-            size, scores = size_of(detector), score(matches[name], classes)
-            row: list[object] = [name, size["gflops"], size["params"]]
-            intervals = gain_intervals(reference, matches[name], classes)
-            for key, (low, high), margin in zip(
-                ("map50", "map50_95"), intervals, MARGINS, strict=True
-            ):
-                gain = getattr(scores, key) - getattr(before, key)
-                outcome = (
-                    "met" if low >= -margin else "missed" if high < -margin else "inconclusive"
-                )
-                told = [f"{100 * gain:+.1f} ({100 * low:+.1f}, {100 * high:+.1f})", outcome]
-                row += [getattr(scores, key), *(told if rows else [None, None])]
-            rows.append(row)
-        return rows
+        return [
+            [
+                name,
+                size["gflops"],
+                size["params"],
+                *gains(reference, matches[name], self.dataset.classes),
+            ]
+            for name, size in zip(models, map(size_of, models.values()), strict=True)
+        ]
+
+
+def gains(reference: list[Matches], matches: list[Matches], classes: Sequence[str]) -> list[object]:
+    """mAP50 and mAP50-95, each with its gain on `reference` and whether that meets the margin."""
+    before, after = (score(each, classes) for each in (reference, matches))
+    if matches is reference:
+        return [after.map50, None, None, after.map50_95, None, None]
+    cells: list[object] = []
+    intervals = gain_intervals(_in_blocks(reference), matches, classes)
+    for key, (low, high), margin in zip(("map50", "map50_95"), intervals, MARGINS, strict=True):
+        gain = getattr(after, key) - getattr(before, key)
+        outcome = "met" if low >= -margin else "missed" if high < -margin else "inconclusive"
+        told = f"{100 * gain:+.1f} ({100 * low:+.1f}, {100 * high:+.1f})"
+        cells += [getattr(after, key), told, outcome]
+    return cells
+
+
+def _in_blocks(matches: list[Matches]) -> list[Matches]:
+    """Where there are too few recordings to resample, blocks of time stand in for them."""
+    if unit_of(matches) == "recordings":
+        return matches
+    samples = sorted(
+        (each.sample for each in matches), key=lambda s: (s.recording, time_order(s.name))
+    )
+    blocks = {
+        s: f"{s.recording} {place * BLOCKS // len(samples)}" for place, s in enumerate(samples)
+    }
+    return [m._replace(sample=replace(m.sample, recording=blocks[m.sample])) for m in matches]

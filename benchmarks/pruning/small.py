@@ -12,7 +12,7 @@ from calfnet.data.decoded import Frames
 from calfnet.hardware import best_device
 from calfnet.models.detector import Detector, size_of
 from calfnet.progress import say
-from calfnet.pruning.settings import ALIGNMENT, Cut
+from calfnet.pruning.settings import Cut
 from calfnet.training.loop import train
 from calfnet.training.settings import ADAPTING, FINE_TUNING_EPOCHS, Training
 from calfnet.training.trainer import Trainer
@@ -27,7 +27,7 @@ def small_models(bench: Bench, gflops: float) -> dict[str, Detector]:
     def tuned(parent: Detector, cut: Cut) -> Detector:
         return bench.tuned(bench.pruner(parent).prune(cut), FINE_TUNING_EPOCHS)
 
-    dense, name, width = bench.dense(), f"gflops{gflops:g}", ALIGNMENT["onnx"]
+    dense, name, width = bench.dense(), f"gflops{gflops:g}", 16
     whole = bench.made(name, partial(tuned, dense, Cut(sp=size_of(dense)["gflops"] / gflops)))
     adapted = bench.made("no-P2", adapt)
     parent = adapted.detector
@@ -37,14 +37,14 @@ def small_models(bench: Bench, gflops: float) -> dict[str, Detector]:
     chance = replace(cut, method="random", scope="layer")
     random = bench.made(f"{name}-random", partial(tuned, parent, chance))
     seconds = adapted.cpu_seconds + ours.cpu_seconds
-    scratch = bench.made(f"{name}-scratch", partial(_from_scratch, bench, parent, chance, seconds))
+    scratch = bench.made(f"{name}-scratch", partial(from_scratch, bench, random.detector, seconds))
     made = {"calfnet, P2 kept": whole, "calfnet": ours, "random": random, "scratch": scratch}
     return {label: each.detector for label, each in made.items()}
 
 
-def _from_scratch(bench: Bench, parent: Detector, cut: Cut, cpu_seconds: float) -> Detector:
-    """The last third of its time goes to the fine-tuning that the others get."""
-    narrow = bench.pruner(parent).prune(replace(cut, refit=False))
+def from_scratch(bench: Bench, shape: Detector, cpu_seconds: float) -> Detector:
+    """That shape from random weights. A third of its time goes to the others' fine-tuning."""
+    narrow = shape.copy()
     for layer in narrow.network.modules():
         if isinstance(layer, nn.Conv2d | nn.BatchNorm2d) and layer.weight.requires_grad:
             layer.reset_parameters()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from calfnet.data.letterbox import Shape, input_shape
+from calfnet.data.letterbox import Shape
 from calfnet.deploy.runtimes import open_predictor, require_runtime, runtime_of
 from calfnet.evaluation.predictor import Predictor, torch_predictor
 from calfnet.progress import progress
@@ -77,10 +77,10 @@ def runtime_predictor(
     """
     import torch
 
-    from calfnet.deploy.export import ENDINGS, Export, write_export
+    from calfnet.deploy.export import ENDINGS, Export, export_shape, write_export
 
     require_runtime(runtime, precision)
-    shape = input_shape(sizes, detector.imgsz)
+    shape = export_shape(detector, sizes)
     if runtime == "torch":
         torch.set_num_threads(threads or torch.get_num_threads())
         return replace(torch_predictor(detector), shape=shape)

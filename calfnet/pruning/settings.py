@@ -9,7 +9,7 @@ from calfnet.errors import CalfnetError, check_ranges
 
 Method = Literal["lamp", "slim", "depgraph", "random", "reconstruction"]
 Scope = Literal["layer", "global"]
-Runtime = Literal["onnx", "openvino", "engine", "torch"]
+Runtime = Literal["onnx", "openvino", "ncnn", "engine", "torch"]
 Activation = Literal["relu", "silu"]
 NOTHING = "none"
 # ONNX Runtime and OpenVINO pad channels to 16 with AVX-512, and reorder maps to join other widths.
