@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -167,6 +166,6 @@ def _are_rates(rates: Any) -> bool:
     return (
         isinstance(rates, dict)
         and rates.keys() == set(WORK)
-        and all(type(rate) in (int, float) and 0 <= rate < math.inf for rate in rates.values())
+        and all(type(rate) in (int, float) and 0 <= rate < 1e12 for rate in rates.values())
         and any(rates.values())
     )

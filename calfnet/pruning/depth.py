@@ -18,7 +18,7 @@ from calfnet.pruning.regression import centred
 
 DAMPING = 1e-3
 # A layer's loss is an error of structure, which does more harm than as much noise.
-DEPTH_WEIGHT = 3
+DEPTH_WEIGHT = 4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

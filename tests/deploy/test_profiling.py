@@ -52,7 +52,11 @@ def test_this_machine_is_measured_once(runtime, precision, two_probes, narrow, m
     threads = torch.get_num_threads()
     profile = local_profile(runtime, precision, threads + 1)
     assert torch.get_num_threads() == threads
-    assert (profile.runtime, profile.precision, profile.threads) == (runtime, precision, threads + 1)
+    assert (profile.runtime, profile.precision, profile.threads) == (
+        runtime,
+        precision,
+        threads + 1,
+    )
     assert 0 < profile.predict(narrow, (96, 160)) < profile.predict(narrow, (192, 320))
     monkeypatch.delattr(profiling, "measure_profile")
     assert local_profile(runtime, precision, threads + 1) == profile
@@ -67,9 +71,10 @@ def test_bench_saves_a_profile(two_probes, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_survives_an_editor_and_json(profile, profile_file, tmp_path, encoding):
     (tmp_path / "copy").write_text(profile_file.read_text(), encoding, newline="\r\n")
-    assert {load_profile(tmp_path / "copy"), Profile(**json.loads(json.dumps(asdict(profile))))} == {
-        profile
-    }
+    assert {
+        load_profile(tmp_path / "copy"),
+        Profile(**json.loads(json.dumps(asdict(profile)))),
+    } == {profile}
 
 
 def test_a_damaged_profile_is_refused_by_name(profile_file, tmp_path):

@@ -16,7 +16,7 @@ from calfnet.pruning.activation import set_activation, with_activation
 from calfnet.pruning.budget import narrowest
 from calfnet.pruning.costs import Plan
 from calfnet.pruning.depth import form_errors
-from calfnet.pruning.layers import scale_names
+from calfnet.pruning.layers import scale_names, without_scales
 from calfnet.pruning.prune import Pruner, outline
 from calfnet.pruning.settings import Cut
 from calfnet.pruning.surgery import cut_down
@@ -97,9 +97,27 @@ def test_a_latency_budget_gives_a_cut_just_within_it(pruner, dense, profile, met
         pruner.check(replace(cut, max_ms=0.01))
 
 
+def test_the_refit_finds_layers_that_have_moved_or_read_other_maps(pruner, dense, pen, monkeypatch):
+    forms = {unit: unit.forms[-1] for unit in pruner.units if unit.name in ("model.2", "model.12")}
+    forms |= {unit: unit.forms[0] for unit in pruner.units if ".cv3." in unit.name}
+    monkeypatch.setattr(
+        pruner, "plan", lambda cut: Plan(pruner.costs.full, forms, frozenset({"P3"}))
+    )
+    plain, refitted = (pruner.prune(Cut(sp=1, refit=refit)) for refit in (False, True))
+    wanted = without_scales(dense, {"P3"})
+    assert score_error(refitted, wanted, pen) < score_error(plain, wanted, pen) / 4
+
+
 def test_the_papers_methods_ignore_the_profile(pruner, dense):
     cut = Cut(sp=4, method="lamp", refit=False)
     assert size_of(pruner.prune(cut)) == size_of(Pruner(dense).prune(cut))
+
+
+def test_p2_reaches_2_gflops_in_sixteens(profile):
+    parent = new_detector("yolov8n-p2", "abc")
+    cut = Cut(sp=size_of(parent)["gflops"] / 2, round=16, min_width=16)
+    assert outline(parent, "none").most_sp(cut) < 1.01 * cut.sp
+    assert outline(parent, "none", profile).most_sp(cut) > 3 * cut.sp
 
 
 def test_a_refused_sp_never_reads_as_below_the_limit(narrow):
