@@ -39,7 +39,7 @@ class Sampled:
     weights: Tensor
     """How much each position matters to the detections. Their mean is 1."""
     sensitivity: Tensor
-    """For each channel, what a squared error of 1 at every position costs the detections."""
+    """Channels x channels: an error `e` at every position costs the detections `e @ this @ e`."""
     mean: Tensor
     variance: Tensor
     """Of each channel, over all positions."""
@@ -155,9 +155,9 @@ def _influence(
 
 
 def _sample(output: Tensor, gradient: Tensor, count: int, generator: torch.Generator) -> Sampled:
-    rows, squares = rows_of(output), rows_of(gradient).square()
+    rows, slopes = rows_of(output), rows_of(gradient)
     mean, variance = channel_moments(output)
-    weights = (squares @ variance + 1e-20).pow(TEMPER)
+    weights = (slopes.square() @ variance + 1e-20).pow(TEMPER)
     # Priority sampling: likelier the heavier, and reweighted so that sums keep their expectation.
     priority = weights / torch.rand(len(rows), generator=generator, device=rows.device).clamp(
         min=1e-9
@@ -167,7 +167,7 @@ def _sample(output: Tensor, gradient: Tensor, count: int, generator: torch.Gener
         positions=chosen,
         outputs=rows[chosen],
         weights=weights[chosen].maximum(priority[-1] * (count < len(rows))),
-        sensitivity=squares.sum(0),
+        sensitivity=slopes.T @ slopes,
         mean=mean,
         variance=variance,
     )

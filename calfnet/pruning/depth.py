@@ -17,8 +17,6 @@ from calfnet.pruning.layers import Row, repeats_for, scale_names
 from calfnet.pruning.regression import centred
 
 DAMPING = 1e-3
-# A layer's loss is an error of structure, which does more harm than as much noise.
-DEPTH_WEIGHT = 4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -120,10 +118,8 @@ def form_errors(units: Sequence[Unit], calibration: Calibration) -> dict[Form, f
             read = torch.cat([columns[name] for name in form.reads])
             gram, cross = (joint[read][:, each].double() for each in (read, outputs))
             gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-8)
-            explained = (cross * torch.linalg.solve(gram, cross)).sum(0)
-            errors[form] = DEPTH_WEIGHT * float(
-                (joint.diagonal()[outputs] - explained).clamp(min=0) @ sensitivity
-            )
+            left = joint[outputs][:, outputs] - cross.T @ torch.linalg.solve(gram, cross)
+            errors[form] = max(0, float((left * sensitivity).sum()))
     return errors
 
 
@@ -135,7 +131,7 @@ def scale_errors(network: DetectionModel, calibration: Calibration) -> dict[str,
     def error(tower: nn.Sequential) -> float:
         sampled = calibration.layers[names[tower[-1]]]
         spread, _ = centred(sampled.outputs, sampled.weights)
-        return float(spread.square().sum(0) @ sampled.sensitivity)
+        return float((spread.T @ spread * sampled.sensitivity).sum())
 
     scales = zip(scale_names(network), head.cv2, head.cv3, strict=True)
     return {scale: error(boxes) + error(classes) for scale, boxes, classes in scales}

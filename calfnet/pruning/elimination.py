@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import DetectionModel
 
-from calfnet.pruning.calibration import Calibration, Sampled
+from calfnet.pruning.calibration import Calibration
 from calfnet.pruning.costs import Costs
 from calfnet.pruning.groups import ChannelGroup
 from calfnet.pruning.layers import droppable_blocks, last_block_width
@@ -25,11 +25,13 @@ STEP = 8
 class _Reader:
     """A convolution's regression on the input channels that it has left."""
 
-    def __init__(self, layer: nn.Conv2d, covariance: Tensor, sampled: Sampled) -> None:
+    def __init__(self, layer: nn.Conv2d, covariance: Tensor, sensitivity: Tensor) -> None:
         gram = covariance.clone()
         gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-8)
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
-        self.kernel = (layer.weight.flatten(1).T * sampled.sensitivity.sqrt()).cpu()
+        costs, directions = torch.linalg.eigh(sensitivity.cpu().double())
+        root = (directions * costs.clamp(min=0).sqrt()).float()
+        self.kernel = layer.weight.flatten(1).T.cpu() @ root
         self.present = torch.arange(layer.in_channels)
         self.taps = len(gram) // layer.in_channels
         self.errors = torch.zeros(layer.in_channels)
@@ -66,13 +68,18 @@ class _Reader:
 
 @torch.no_grad()
 def elimination_order(
-    network: DetectionModel, groups: Sequence[ChannelGroup], calibration: Calibration, costs: Costs
+    network: DetectionModel,
+    groups: Sequence[ChannelGroup],
+    calibration: Calibration,
+    costs: Costs,
+    coupled: bool,
 ) -> tuple[list[Tensor], list[np.ndarray]]:
     """For each group, when each channel would go, and the group's error at each width from 0 up.
 
-    The later a channel goes, the more it matters.
+    The later a channel goes, the more it matters. Unless `coupled`, the errors in a layer's
+    outputs are taken to be independent of each other.
     """
-    readers = _readers(network, calibration, calibration.layers)
+    readers = _readers(network, calibration, calibration.layers, coupled)
     reading = [[m for m in group.members if m.is_input and m.name in readers] for group in groups]
     order = [torch.full((group.width,), torch.inf) for group in groups]
     added = [np.zeros(group.width + 1) for group in groups]
@@ -106,7 +113,7 @@ def elimination_order(
 def weakest_blocks(network: DetectionModel, calibration: Calibration) -> list[int]:
     """The half of `droppable_blocks` whose last bottlenecks the refit can best do without."""
     names = {layer: f"model.{layer}.cv2.conv" for layer in droppable_blocks(network)}
-    readers = _readers(network, calibration, names.values())
+    readers = _readers(network, calibration, names.values(), coupled=False)
 
     def error(layer: int) -> float:
         return readers[names[layer]].error_without_last(last_block_width(network, layer))
@@ -115,12 +122,11 @@ def weakest_blocks(network: DetectionModel, calibration: Calibration) -> list[in
 
 
 def _readers(
-    network: DetectionModel, calibration: Calibration, names: Iterable[str]
+    network: DetectionModel, calibration: Calibration, names: Iterable[str], coupled: bool
 ) -> dict[str, _Reader]:
-    return {
-        name: _Reader(
-            network.get_submodule(name), calibration.inputs[name], calibration.layers[name]
-        )
-        for name in names
-        if name in calibration.inputs
-    }
+    def reader(name: str) -> _Reader:
+        whole = calibration.layers[name].sensitivity
+        sensitivity = whole if coupled else whole.diagonal().diag()
+        return _Reader(network.get_submodule(name), calibration.inputs[name], sensitivity)
+
+    return {name: reader(name) for name in names if name in calibration.inputs}

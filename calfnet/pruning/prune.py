@@ -186,7 +186,9 @@ class Pruner:
 
     @functools.cached_property
     def _elimination(self) -> tuple[list[Tensor], list[np.ndarray]]:
-        return elimination_order(self.network, self.groups, self.calibration, self.costs)
+        return elimination_order(
+            self.network, self.groups, self.calibration, self.costs, bool(self.profile)
+        )
 
     def _prunes_depth(self, cut: Cut) -> bool:
         return bool(self.profile) and (cut.method, cut.scope) == ("reconstruction", "global")
