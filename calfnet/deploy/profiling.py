@@ -98,11 +98,14 @@ def fitted(timings: list[Timing]) -> tuple[int, tuple[float, ...]]:
                 for workload, shape, ms in timings
             ]
         )
-        usual = shares.mean(0) + 1e-30
-        design = np.vstack([shares / usual, RIDGE * np.diag((usual > 1e-30) * 1.0 + 1e-9)])
-        target = np.r_[np.ones(len(shares)), RIDGE * (usual > 1e-30) / len(WORK)]
+        # Work that no probe has does not enter the fit, and costs nothing.
+        usual, rates = shares.mean(0), np.zeros(len(WORK))
+        seen = np.flatnonzero(usual)
+        design = np.vstack([shares[:, seen] / usual[seen], RIDGE * np.eye(len(seen))])
+        target = np.r_[np.ones(len(shares)), np.full(len(seen), RIDGE / len(seen))]
         solution, error = scipy.optimize.nnls(design, target)
-        fits.append((error, alignment, tuple(float(f"{x:.4g}") for x in solution / usual)))
+        rates[seen] = solution / usual[seen]
+        fits.append((error, alignment, tuple(float(f"{rate:.4g}") for rate in rates)))
     return min(fits)[1:]
 
 

@@ -10,6 +10,7 @@ from calfnet.deploy.latency import runtime_predictor
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import as_input, torch_predictor
 from calfnet.models.detector import new_detector, size_of
+from calfnet.models.replacements import replace_modules
 from calfnet.models.weights import load_detector, save_detector
 from calfnet.pruning import calibration
 from calfnet.pruning.activation import set_activation, with_activation
@@ -66,16 +67,6 @@ def test_every_form_builds_reloads_and_costs_what_was_foreseen(name, profile, tm
         torch.testing.assert_close(outputs(reloaded.network), outputs(detector.network))
 
 
-def test_a_bottleneck_that_nothing_reads_costs_nothing_to_lose(dense, pen, profile):
-    parent = dense.copy()
-    parent.network.model[2].cv2.conv.weight.data[:, 32:] = 0
-    pruner = Pruner(parent, pen.split("train"), profile=profile)
-    _, without_bottleneck, bare = map(
-        form_errors(pruner.units, pruner.calibration).get, pruner.units[0].forms
-    )
-    assert without_bottleneck < bare / 10
-
-
 def test_latency_falls_with_sp_down_to_what_the_outline_promised(pruner, dense, profile):
     most = outline(dense, "none", profile).most_sp(Cut(sp=1))
     assert most > 2 * outline(dense, "none").most_sp(Cut(sp=1))
@@ -97,15 +88,23 @@ def test_a_latency_budget_gives_a_cut_just_within_it(pruner, dense, profile, met
         pruner.check(replace(cut, max_ms=0.01))
 
 
-def test_the_refit_finds_layers_that_have_moved_or_read_other_maps(pruner, dense, pen, monkeypatch):
-    forms = {unit: unit.forms[-1] for unit in pruner.units if unit.name in ("model.2", "model.12")}
-    forms |= {unit: unit.forms[0] for unit in pruner.units if ".cv3." in unit.name}
-    monkeypatch.setattr(
-        pruner, "plan", lambda cut: Plan(pruner.costs.full, forms, frozenset({"P3"}))
-    )
+def test_a_linear_block_becomes_one_convolution_with_no_loss(dense, pen, profile, monkeypatch):
+    parent = dense.copy()
+    # Its last convolution now reads only the bypass, which has no activation.
+    replace_modules(parent.network, {"model.18.cv0.act": "Identity"})
+    parent.network.model[18].cv2.conv.weight.data[:, 64:] = 0
+    pruner = Pruner(parent, pen.split("train"), profile=profile)
+    units = {unit.name: unit for unit in pruner.units}
+    bare = {name: units[name].forms[-1] for name in ("model.18", "model.15")}
+    errors = form_errors(pruner.units, pruner.calibration)
+    assert errors[bare["model.18"]] < errors[bare["model.15"]] / 100
+
+    # Without the finest scale, the other towers move too.
+    plan = Plan(pruner.costs.full, {units["model.18"]: bare["model.18"]}, frozenset({"P3"}))
+    monkeypatch.setattr(pruner, "plan", lambda cut: plan)
     plain, refitted = (pruner.prune(Cut(sp=1, refit=refit)) for refit in (False, True))
-    wanted = without_scales(dense, {"P3"})
-    assert score_error(refitted, wanted, pen) < score_error(plain, wanted, pen) / 4
+    wanted = without_scales(parent, {"P3"})
+    assert score_error(refitted, wanted, pen) < score_error(plain, wanted, pen) / 100
 
 
 def test_the_papers_methods_ignore_the_profile(pruner, dense):
