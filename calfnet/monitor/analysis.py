@@ -33,9 +33,13 @@ class Analysis:
             over = self.end()
             self._start_finders(scan.start)
         self._now = scan.end
-        counted, inside = self.zones.locate(scan.boxes)
-        mounts = scan.mounts[self.zones.locate(scan.mounts)[0]] if len(scan.mounts) else scan.mounts
-        scan = Scan(*scan[:2], scan.boxes[counted], scan.scores[counted], mounts, scan.frame)
+        count = len(scan.boxes)
+        counted, inside = self.zones.locate(np.concatenate([scan.boxes, scan.mounts[:, :4]]))
+        inside = inside[:count]
+        if not counted.all():
+            animals, mounts = counted[:count], scan.mounts[counted[count:]]
+            scan = Scan(*scan[:2], scan.boxes[animals], scan.scores[animals], mounts, scan.frame)
+            inside = inside[animals]
         self._tally(scan, inside)
         self._add(self._found, *self._bouts.see(scan, inside))
         return over + self._mounts.see(scan)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 
 from calfnet.monitor.clock import readings
 from calfnet.monitor.records import Camera
 from calfnet.monitor.spans import Span
 
-SECONDS = re.compile(r"(\d{1,10}(?:[.,]\d+)?) ?s?")
+SECONDS = re.compile(r"(\d{1,10}(?:[.,]\d+)?(?:[eE][-+]?0?\d)?) ?s?")
 CLOCK = re.compile(
     r"(?:(?P<date>\d{1,4}[-/.]\d\d?[-/.]\d{1,4}),?[ T]+)?(?P<first>\d{1,3}):(?P<second>[0-5]\d)"
     r"(?::(?P<third>[0-5]\d))?(?P<part>[.,]\d+)? ?(?P<half>[ap]m)?(?P<zone>Z|[-+]\d\d:?\d\d)?",
@@ -85,6 +86,11 @@ def _days(footage: Sequence[Span]) -> list[date]:
 
 
 def _date(text: str, order: str) -> date:
+    if re.fullmatch(r"[3-6]\d{4}", text):  # A spreadsheet's count of days.
+        return date(1899, 12, 30) + timedelta(int(text))
+    for form in ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"):
+        with suppress(ValueError):
+            return datetime.strptime(" ".join(re.split(r"[-,. ]+", text)), form).date()
     if not (parts := DATE.fullmatch(text)):
         raise ValueError(f"{text!r} is no date. Write 2024-06-12")
     if not (order := "ymd" if len(parts[1]) == 4 else order):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ NO_BEHAVIOUR = r"\b(not?|non|area|zone|trough|bowl|fence)\b"
 
 def words_of(name: str) -> str:
     """`cow drinking water` for CowDrinking_water."""
+    name = unicodedata.normalize("NFKC", name)
     return " ".join(re.sub(r"[\W_]|(?<=[a-z])(?=[A-Z][a-z])", " ", name).casefold().split())
 
 

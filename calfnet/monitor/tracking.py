@@ -18,8 +18,9 @@ LATER_ROUND = 1e-3
 
 def best_pairs(gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows and the columns, each used once, that sum to the most. Only positive gains count."""
-    if not gains.size:
-        return np.zeros(0, int), np.zeros(0, int)
+    rows, columns = np.nonzero(gains > 0)
+    if len(set(rows.tolist())) == len(rows) == len(set(columns.tolist())):
+        return rows, columns  # No two pairs compete.
     columns = lap.lapjv(-np.maximum(gains, 0), extend_cost=True, return_cost=False)[0]
     rows = np.flatnonzero((columns >= 0) & (gains[np.arange(len(gains)), columns] > 0))
     return rows, columns[rows]

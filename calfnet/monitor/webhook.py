@@ -3,8 +3,6 @@
 import time
 from pathlib import Path
 
-import requests
-
 from calfnet.errors import CalfnetError
 from calfnet.monitor.clock import time_text
 from calfnet.monitor.database import ResultsDatabase
@@ -19,6 +17,8 @@ class Webhook:
     """Its address often holds a token, so no message quotes it."""
 
     def __init__(self, url: str) -> None:
+        import requests  # It is slow to load, and most runs have no webhook.
+
         try:
             requests.Session().get_adapter(requests.Request("POST", url).prepare().url or "")
         except requests.RequestException:
@@ -37,6 +37,8 @@ class Webhook:
                 database.delivered(camera, event)
 
     def _post(self, out: Path, camera: Camera, event: Event) -> str:
+        import requests
+
         start = time_text(camera, event.start)
         body: dict[str, str | float] = {
             "id": Path(event.snapshot).stem,

@@ -49,15 +49,14 @@ class Zones:
         self._zones = np.reshape(zones, (-1, 1 + len(self.names))).astype(float)
 
     def locate(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which boxes are in no mask, and for each of those, whether it is in each named zone."""
+        """Which boxes are in no mask, and whether each is in each named zone."""
         centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
         x, y = centres[:, :1], centres[:, 1:]
         # A point is in a polygon if a ray from it crosses an odd number of edges.
         level = (self._y > y) != (self._other_y > y)
         crossings = (level & (x < self._x + (y - self._y) * self._slopes)) @ self._owners
         inside = crossings % 2 @ self._zones > 0
-        counted = ~inside[:, 0]
-        return counted, inside[counted, 1:]
+        return ~inside[:, 0], inside[:, 1:]
 
 
 def read_zones(path: Path) -> Polygons:

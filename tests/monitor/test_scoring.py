@@ -131,6 +131,9 @@ def test_any_text_is_read_or_refused_by_name(read):
     ("text", "options"),
     [
         ("start,end,activity\n1,2,licking\n5.5,8,Mounts\n", {}),
+        ("start,end,behaviour\n5.5E+00,8,\uff4dounting\n", {}),
+        ("date,start,end\n12-Jun-24,15:30:05.5,15:30:08\n", {}),
+        ("date,start,end\n45455,15:30:05.5,15:30:08\n", {}),
         ("start,duration,Cow ID,Notes\n5.5,2.5,2041,mounting\n", {}),
         ("start,end,behaviour\n5.5,8,cow_mounting\n5.7,8,mounted\n", {}),
         ("start,end,behaviour,weather\n1,2,lying,dry\n5.5,8,Mounted,wet\n", {}),

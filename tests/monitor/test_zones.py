@@ -92,7 +92,7 @@ def test_points_are_in_polygons_as_opencv_has_it():
         ]
     )
     counted, inside = Zones(polygons).locate(np.hstack([points - 0.1, points + 0.1]))
-    assert (counted == ~mask).all() and (np.stack([a | more, b])[:, ~mask] == inside.T).all()
+    assert (counted == ~mask).all() and (np.stack([a | more, b]) == inside.T).all()
 
 
 @pytest.mark.parametrize(
