@@ -115,6 +115,16 @@ def test_workers_exchange_on_loopback_and_give_their_gpus_back_on_ctrl_c(run_on_
         run_on_two(work, report)
 
 
+@pytest.mark.stack
+def test_a_run_that_ends_has_passed_on_all_of_its_reports(run_on_two):
+    def work(report):
+        for epoch in range(50):
+            report({"epoch": epoch})
+
+    run_on_two(work, (reports := []).append)
+    assert reports == [{"epoch": epoch} for epoch in range(50)]
+
+
 def test_a_worker_s_error_follows_the_reports_before_it(run_on_two):
     def work(report):
         report({"epoch": 1})

@@ -136,7 +136,7 @@ def test_the_check_of_a_gpu_runs_without_ray_or_mlflow(tmp_path, pytestconfig):
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.gpu", "--rehearse"],
         cwd=pytestconfig.rootpath,
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])},
         capture_output=True,
         text=True,
     )
