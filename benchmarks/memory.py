@@ -20,6 +20,7 @@ from calfnet.data.pen import BEHAVIOURS
 from calfnet.data.pen_dataset import pen_dataset
 from calfnet.hardware import best_device, release_freed_memory
 from calfnet.models.detector import Detector, new_detector
+from calfnet.progress import say
 from calfnet.pruning.prune import Pruner
 from calfnet.pruning.settings import Cut
 from calfnet.training.settings import Training
@@ -59,6 +60,7 @@ def trial_costs(images: Sequence[Sample], imgsz: int, trials: int, model: str) -
         release_freed_memory()
         held = psutil.Process().memory_info().rss, torch.cuda.max_memory_reserved()
         costs.append(TrialCost(seconds, *(size // 2**20 for size in held)))
+        say(f"Trial {trial + 1} of {trials}: {costs[-1]}")
     return costs
 
 
