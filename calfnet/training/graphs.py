@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ def cuda_graphed(module: nn.Module, images: Tensor) -> Forward:
         )
     # The graph's gradients are accumulated on the stream of its capture, which is as intended.
     torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-    return graphed.forward
+    return cast(nn.Module, graphed).forward
 
 
 @contextmanager
