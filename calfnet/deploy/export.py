@@ -23,7 +23,6 @@ from calfnet.deploy.formats import (
     export_openvino,
     stride_of,
 )
-from calfnet.deploy.runtimes import PRECISIONS as PRECISIONS
 from calfnet.deploy.runtimes import open_predictor, require_runtime
 from calfnet.environment import home
 from calfnet.errors import CalfnetError

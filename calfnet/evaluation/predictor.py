@@ -13,7 +13,6 @@ import numpy as np
 
 from calfnet.data.letterbox import Shape, input_shape, letterbox, placement
 from calfnet.evaluation.suppression import MAX_CANDIDATES, candidates_in, detections
-from calfnet.evaluation.suppression import NMS_IOU as NMS_IOU
 
 if TYPE_CHECKING:
     import torch
