@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import json
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -66,6 +67,8 @@ def optional(name: str) -> ModuleType:
 
 def _not_installed(*names: str) -> CalfnetError:
     remedy = ON_THE_DEVICE if "tensorrt" in names else f"run `pip install {' '.join(names)}`"
+    if "tensorrt" not in names and not importlib.util.find_spec("torch"):
+        remedy = f"run `scripts/install-monitor {sys.prefix} {names[0]}`"
     return CalfnetError(f"{names[0]} is not installed: {remedy}.")
 
 
