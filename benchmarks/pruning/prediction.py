@@ -75,7 +75,7 @@ def main(
         profile = load_profile(saved)
     else:
         profile = measure_profile(runtime or "onnx", precision or "fp32", threads, seconds)
-    names, predicted, predictors = [], [], []
+    names, predicted, predictors = list[str](), [], []
     for name, detector in networks(load_detector(parent), dataset, profile):
         if len(names) % 2:
             set_activation(detector.network, "relu")

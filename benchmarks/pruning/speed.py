@@ -50,17 +50,17 @@ def rivals(bench: Bench, winner: Detector, cpu_seconds: float) -> dict[str, Dete
 
     With no time given, those that it lacks are left out.
     """
-    starts = {
-        name: partial(new_detector, architecture, bench.dataset.classes, imgsz)
-        for name, (architecture, imgsz) in RIVALS.items()
-    } | {SCRATCH: winner.copy}
-    return {
-        name: bench.made(
-            name, lambda start=start: from_scratch(bench, start(), cpu_seconds)
-        ).detector  # type: ignore[misc]
-        for name, start in starts.items()
-        if cpu_seconds or bench.path(name).exists()
-    }
+
+    def trained(name: str) -> Detector:
+        if name == SCRATCH:
+            return from_scratch(bench, winner, cpu_seconds)
+        architecture, imgsz = RIVALS[name]
+        return from_scratch(
+            bench, new_detector(architecture, bench.dataset.classes, imgsz), cpu_seconds
+        )
+
+    names = [name for name in (*RIVALS, SCRATCH) if cpu_seconds or bench.path(name).exists()]
+    return {name: bench.made(name, partial(trained, name)).detector for name in names}
 
 
 def compare(bench: Bench, models: Mapping[str, Detector], runtime: str, seconds: float) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
@@ -117,9 +118,10 @@ def local_profile(runtime: str, precision: str, threads: int | None) -> Profile:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Two measurements at once would slow each other.
     with FileLock(path.with_name("measuring.lock")):
-        if not path.exists():
-            save_profile(measure_profile(runtime, precision, threads, QUICK_SECONDS), path)
-    return load_profile(path)
+        with suppress(CalfnetError):  # It is missing or damaged.
+            return load_profile(path)
+        save_profile(profile := measure_profile(runtime, precision, threads, QUICK_SECONDS), path)
+    return profile
 
 
 def save_profile(profile: Profile, path: str | Path) -> None:
@@ -157,8 +159,8 @@ def load_profile(path: str | Path) -> Profile:
     for name, check in checks.items():
         if not check(content.get(name)):
             raise CalfnetError(f"{path}: `{name}` is missing or not valid. {advice}")
-    rates = tuple(content["rates"][kind] for kind in WORK)
-    return Profile(**{name: content[name] for name in checks} | {"rates": rates})
+    content["rates"] = [content["rates"][kind] for kind in WORK]
+    return Profile(**{name: content[name] for name in checks})
 
 
 def _is_count(value: Any) -> bool:

@@ -56,7 +56,9 @@ def ladder(
         lower = np.maximum((plan.widths[groups] - 1) // multiple * multiple, floor[groups])
         widths[np.arange(len(groups)), groups] = lower
         steps = [replace(plan, widths=each) for each in widths]
-        added = [errors.widths[g][width] - paid[g] for g, width in zip(groups, lower, strict=True)]
+        added = [
+            errors.widths[int(g)][width] - paid[g] for g, width in zip(groups, lower, strict=True)
+        ]
         after = list(costs.channels(replace(plan, widths=widths)))
 
         for step, error, rows, changed in _shallower(

@@ -13,12 +13,15 @@ import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import DetectionModel
 
+from calfnet.hardware import release_freed_memory
 from calfnet.pruning.calibration import Calibration, Sampled
 from calfnet.pruning.regression import add_lower_products, centred, channel_moments, patches
 
 # The pull toward the kept weights, as a share of the inputs' mean variance.
 RIDGE = 1e-3
 ROUNDS = 3
+# Maps this large seldom fit the gaps that others have left, so the heap would only grow.
+LARGE_BYTES = 2**26
 
 
 @torch.no_grad()
@@ -61,6 +64,8 @@ def _repair(
 ) -> Tensor:
     """Refit `layer`, which is part of `unit`, and give its new output."""
     intercept = _solve(unit, layer, sampled, kept, inputs)
+    if inputs.nbytes > LARGE_BYTES:
+        release_freed_memory()
     output = nn.Conv2d.forward(layer, inputs)
     if layer.bias is None:
         _renormalise(unit.bn, output, intercept, sampled.mean[kept], sampled.variance[kept])
