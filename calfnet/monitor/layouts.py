@@ -64,7 +64,9 @@ ANY_MOMENT = (
     r"(?:%-H(?=[.:-]\d\d[^/]{0,4}[AaPp]\.?[Mm])|(?P<hour>2[0-3]|[01]\d))"
     r"(?P<between>[-_.:h/]?)%M(?:(?:(?P=between)|m|(?<=/\d\d)[-_.])%Ss?"
     r"(?:[.,]?(?=\d{3}(?!\d))%f)?)?(?!\d)"
-    r"(?:[-_ ]?%p(?![A-Za-z]))?(?:(?:[_ ](?=[UG+]))?(?!-0[0-2])%z(?![A-Za-z\d]))?"
+    r"(?:[-_ ]?%p(?![A-Za-z\d]))?"
+    # After a dash, a time is an end and no zone if it is written like the start.
+    r"(?:(?:[_ ](?=[UG+]))?(?(S)(?!-0[0-2])|(?!-))%z(?![A-Za-z\d]|[.:]\d))?"
     rf"(?:[-_ ~]{{1,3}}(?:\d{{4}}[-_.]?\d\d[-_.]?\d\d[-_ T]?)?{_CLOCK}(?: ?[AP]M|Z)?(?!\d)"
     r"|-(?:[01]\d|2[0-3])(?P=between)[0-5]\d(?!\d))?"
     r"(?:[-_ .]*\(?(?i:part|pt|seg(?:ment)?)[-_ ]?{part}\)?$)?"

@@ -78,6 +78,13 @@ def test_a_recorders_paths_give_one_camera_and_the_start(camera, name, later):
     assert second.key == first.key and second.starts[0] > START
 
 
+@pytest.mark.parametrize(
+    "name", ["0900-1000", "09.00-10.00", "09.00.00-10.00.00", "090000-100000", "090000_PM2"]
+)
+def test_an_end_or_a_pens_name_is_no_zone_and_no_afternoon(name):
+    assert placed(f"a_20240612_{name}.mp4")[0].starts == [datetime(2024, 6, 12, 9).timestamp()]
+
+
 @pytest.mark.parametrize("name", ["a/record/20240612/15/30.mp4", "a_20240612_1530.mp4"])
 def test_a_name_may_give_the_minute_alone(name):
     assert [(file.name, file.starts) for file in placed(name)] == [("a", [START - 5])]
