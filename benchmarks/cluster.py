@@ -1,112 +1,142 @@
-"""How busy a sweep keeps a cluster's GPUs, with stand-in stages that only wait.
+"""How busy the default sweep keeps a cluster's GPUs after dense training.
 
-All around the stages is real: Ray Tune, workers that import PyTorch, the store and MLflow.
-Run it on a cluster, or on one machine with logical GPUs:
+Stand-in stages wait as long as real ones would take, and give scores of a known shape. All around
+them is real: the search, Ray Tune, the workers, the store and MLflow. With logical GPUs:
 
 \b
-RAY_OVERRIDE_RESOURCES='{"CPU": 16, "GPU": 16}' calfnet up --s3
+export CALFNET_LOGICAL_GPUS=1
+RAY_OVERRIDE_RESOURCES='{"CPU": 32, "GPU": 32}' calfnet up --s3
 python -m benchmarks.cluster
 """
 
-import itertools
+import importlib
 import math
+import random
 import secrets
-import statistics
+import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import click
+import ray
 
 from calfnet.cli.output import table
+from calfnet.data.loading import DEMO_DATA
+from calfnet.deploy.profiling import local_profile
 from calfnet.models.detector import new_detector
-from calfnet.pruning.prune import Pruner
-from calfnet.pruning.settings import Cut
-from calfnet.store.objects import Store
-from calfnet.sweep.loading import load_recipe
-from calfnet.sweep.recipe import DEMO_DATA
-from calfnet.sweep.shelf import Output, Shelf
-from calfnet.sweep.stages import Stage
-from calfnet.sweep.trial import Trial
-from calfnet.sweep.workshop import dataset_of, open_workshop
-from calfnet.training.loop import Checkpoints, Metrics
-from calfnet.training.settings import Training
+from calfnet.models.weights import weights_file
+from calfnet.sweep import stages
+from calfnet.sweep.loading import dataset_of, load_recipe
+from calfnet.sweep.opening import open_sweep
+from calfnet.sweep.pipeline import search
+from calfnet.sweep.records import Event, Metrics, Output, Point
+from calfnet.sweep.space import plan_space
 
-EPOCHS = 5
+DENSE = {"val_map50": 0.9, "val_map50_95": 0.6, "gflops": 12.2}
+# In epochs of a parent. A worker's first trial also loads the libraries.
+LOADING, CUT, EXPORT, FINE_TUNING_EPOCH = 2, 2, 1, 0.5
 
 
-def wait(
-    seconds: float,
-    stage: Stage,
-    store: Store,
-    report: Callable[[Metrics], None],
-    checkpoints: Checkpoints,
-) -> None:
-    """Report, and use the store, as a stage does."""
-    began, shelf, history = time.time(), Shelf(store), []
-    checkpoints.load()
-    for epoch in range(1, EPOCHS + 1):
-        time.sleep(seconds / EPOCHS)
-        losses = dict.fromkeys(("box_loss", "class_loss", "dfl_loss"), 1 / epoch)
-        history.append({"epoch": epoch, "epoch_seconds": seconds / EPOCHS, **losses})
-        report(history[-1])
-    store.write(f"weights/{stage.parent}.safetensors", shelf.path(stage.parent).read_bytes())
-    metrics = {"val_map50": 0.0, "gflops": 0.0, "began": began}
-    shelf.finish(
-        stage.key, Output(weights=stage.parent, metrics=metrics, history=history, scales=[1])
+def scores(point: Point, parent_epochs: int, progress: float) -> Metrics:
+    """Sparsity helps most at sr 0.001, longer runs a little more, and fine-tuning heals most."""
+    helped = math.exp(-abs(math.log10(point["sr"] / 0.001))) if point["sr"] else 0
+    knee = (5 + 3 * helped * math.log(parent_epochs / 5 + 1)) * (
+        1.3 if point["drop"] == "P2" else 1
     )
+    loss = (0.01 * (point["sp"] / knee) ** 2) * (4 - 3 * progress)
+    loss = min(0.5, loss) + random.Random(repr([point, parent_epochs, progress])).gauss(0, 0.003)
+    return {"val_map50": 0.9 - loss, "val_map50_95": 0.6 - loss}
 
 
-def starts_by_slot(trials: Sequence[Trial]) -> list[list[float]]:
-    starts = defaultdict(list)
-    for trial in trials:
-        starts[trial.places[-1]].append(trial.metrics["began"])
-    return [sorted(each) for each in starts.values()]
+def stand_in(
+    seconds: float, model: Output, context: stages.Context, config: Point, report: Any
+) -> None:
+    """The real `pruning_trial`, with a wait in the place of each stage."""
+    point, waited = {key: config[key] for key in context.space.options}, [0.0]
+
+    def wait(epochs: float) -> None:
+        time.sleep(seconds * epochs)
+        waited[0] += seconds * epochs
+
+    def run_stage(stage: stages.Stage, _: Any, name: str, report: Any, done: int = 0) -> Output:
+        report(Event(trial=name, stage=stage.key))
+        context.cache.output(stage.key)
+        wait(CUT * bool(stage.cut) + EXPORT * bool(stage.export))
+        cut, epochs = point | {"sp": stage.cut.sp if stage.cut else point["sp"]}, 0
+        if stage.training:
+            epochs = stage.training.epochs
+            parent_epochs[0] = parent_epochs[0] if stage.fine_tunes else done + epochs
+        for epoch in range(1, epochs + 1):
+            wait(FINE_TUNING_EPOCH if stage.fine_tunes else 1)
+            validated = scores(cut, parent_epochs[0], epoch / epochs) if epoch % 5 == 0 else {}
+            report(
+                Event(trial=name, epochs=[{"epoch": done + epoch, "box_loss": 1.0, **validated}])
+            )
+        if stage.export:
+            return replace(model, metrics={})
+        metrics = scores(cut, parent_epochs[0], stage.fine_tunes) | {"gflops": 12.2 / cut["sp"]}
+        return context.cache.finish(stage.key, replace(model, onnx="", metrics=metrics))
+
+    if stages.run_stage.__name__ != "waiting":
+        time.sleep(LOADING * seconds)
+    run_stage.__name__, parent_epochs = "waiting", [20]
+    cost = (1 + 12 / point["sp"]) * (1 if point["drop"] == "P2" else 2)
+    cost *= 1 if point["activation"] == "relu" else 1.5
+    vars(stages).update(run_stage=run_stage, _predicted=lambda *_: {"predicted_ms": cost})
+
+    began = time.time()
+    try:
+        stages.pruning_trial(context, config, report)
+    finally:
+        context.cache.store.write(f"busy/{context.recipe.name}/{began}", str(waited[0]).encode())
+
+
+def _load_libraries() -> None:
+    importlib.import_module("calfnet.sweep.runner")
+    time.sleep(5)
 
 
 @click.command(help=__doc__)
-@click.option("--trials", "count", default=200)
-@click.option("--seconds", default=64.0, help="How long each stand-in waits.")
-@click.option("--assume", default=300.0, help="A real trial's seconds, for the estimate.")
-def main(count: int, seconds: float, assume: float) -> None:
-    recipe = load_recipe("default", ["resources.gpus=1", "resources.cpus=1"], data=DEMO_DATA)
-    dataset, seed = dataset_of(recipe), secrets.randbits(30)
-    shop = open_workshop("benchmark", recipe, dataset, {"seed": seed})
-    shop.compute, slots = partial(wait, seconds), shop.cluster.slots(shop.cluster.share(count))
-    cut = Cut(sp=3, refit=False, method="lamp")
-    parent = shop.shelf.add(Pruner(new_detector("yolov8n-p2", dataset.classes, 640)).prune(cut))
-    trainings = (Training(epochs=EPOCHS, seed=seed + index) for index in range(count))
-    trials = [
-        Trial(
-            name=f"wait-{index}",
-            stage=Stage(dataset=dataset.version, parent=parent, training=training, cut=cut),
-        )
-        for index, training in enumerate(trainings)
-    ]
-    with shop.journal.closing():
-        began = time.time()
-        shop.run(trials, count)
-        whole = time.time() - began
+@click.option("--seconds", default=4.0, help="Of one epoch of a parent.")
+def main(seconds: float) -> None:
+    name = f"busy-{secrets.token_hex(3)}"
+    recipe = load_recipe(
+        "default", ["resources.gpus=1", "resources.cpus=1"], data=DEMO_DATA, name=name
+    )
+    dataset, profile = dataset_of(recipe), local_profile("onnx", "int8", None)
+    logger, cluster = open_sweep("benchmark", recipe, dataset, {})
+    space = plan_space(new_detector("yolov8n-p2", dataset.classes), recipe, profile)
+    slots, cache = cluster.slots(cluster.share(math.inf)), logger.cache
+    # Real nodes load the libraries side by side, where these workers would share a few cores.
+    load = ray.remote(_load_libraries)
+    ray.get([load.remote() for _ in range(slots)])
 
-    starts = starts_by_slot(trials)
-    start = max(each[0] for each in starts) - began
-    gaps = [b - a - seconds for each in starts for a, b in itertools.pairwise(each)]
-    gap = statistics.fmean(gaps)
-    rows: list[list[object]] = [
-        ["trials, slots", f"{count}, {slots}"],
-        ["whole run, s", whole],
-        ["busy, whole run, %", 100 * count * seconds / (slots * whole)],
-        ["busy at best, in whole rounds, %", 100 * count / (slots * math.ceil(count / slots))],
-        ["until the last worker had started, s", start],
-        ["busy between a slot's first and last start, %", 100 * seconds / (seconds + gap)],
-        ["lost for each trial, mean s", gap],
-        ["lost for each trial, median s", statistics.median(gaps)],
+    small = weights_file(new_detector("yolov8n", dataset.classes).copy())[:500_000]
+    model = Output(
+        weights=cache.add_weights(small), onnx=cache.add_export(small), metrics=DENSE, scales=[1]
+    )
+    dense = logger.sweep.begin(
+        "dense", "dense", {"sr": 0.0, "drop": "none", "activation": "same", "imgsz": 640}
+    )
+    dense.state, dense.weights, dense.metrics = "finished", model.weights, DENSE
+    context = stages.Context(cache=cache, dataset=name, recipe=recipe, space=space, dense=model)
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    with logger.closing():
+        began = time.monotonic()
+        search(partial(stand_in, seconds, model, context), space, recipe, cluster, logger)
+        whole = time.monotonic() - began
+    busy = sum(float(cache.store.read(key)) for key in cache.store.keys(f"busy/{name}/"))
+    kinds = Counter(f"{trial.kind} trials {trial.state}" for trial in logger.sweep.trials[1:])
+    rows = [
+        ["slots", slots],
+        *kinds.items(),
+        ["seconds", whole],
+        ["busy, %", 100 * busy / (slots * whole)],
     ]
-    for gpus in (8, 64):
-        minutes = (start + math.ceil(count / gpus) * (assume + gap)) / 60
-        rows.append([f"estimate for trials of {assume:g} s on {gpus} GPUs, min", minutes])
-    click.echo(table(["", "value"], rows))
+    click.echo(table(["", "value"], rows))  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

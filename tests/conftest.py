@@ -10,7 +10,7 @@ import pytest
 
 from tests.isolation import isolate
 
-pytest_plugins = ["tests.scenes", "tests.squares"]
+pytest_plugins = ["tests.profiles", "tests.scenes", "tests.squares"]
 
 # This runs before calfnet is imported, and before any thread starts.
 IS_ISOLATED = isolate()
@@ -87,6 +87,19 @@ def browse(isolated, tmp_path):
         return html.fromstring(shown.stdout)
 
     return browse
+
+
+@pytest.fixture
+def page(isolated):
+    """A tab of Chromium with a mouse, on which a script's error fails the test."""
+    from playwright.sync_api import sync_playwright
+
+    chromium, errors = shutil.which("chromium") or lacking("Chromium"), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
 
 
 def serve(make_launch, home):
@@ -168,8 +181,9 @@ def mlflow_database(empty_mlflow_database, calfnet_home):
 
 
 @pytest.fixture(scope="session")
-def tiny_sweep(dense_file):
+def tiny_sweep(dense_file, profile_file):
     """Options for a sweep of two trials of one epoch, either of which qualifies."""
     settings = ["finetune.epochs=1", "search.sp=1.2,1.5", "search.sr=0", "search.method=lamp"]
     settings += ["best.max_drop=1", "best.max_class_drop=1", "best.max_slice_drop=1"]
+    settings += [f"best.profile={profile_file}"]
     return ["--model", dense_file, *(f"--set={setting}" for setting in settings)]

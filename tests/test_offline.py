@@ -1,6 +1,6 @@
 """A user's commands from a clean environment, while the network watches for what leaves.
 
-Ultralytics and NNCF turn their telemetry off under pytest, so all of this runs in subprocesses.
+Ultralytics turns its telemetry off under pytest, so all of this runs in subprocesses.
 The tests tell one story, in order, because the servers take long to start.
 """
 
@@ -74,10 +74,10 @@ class Shell:
         (folder / "work.py").write_text(WORK)
         (folder / "work.py").chmod(0o755)
 
-    def __call__(self, program, *arguments, fails=False, **variables):
+    def __call__(self, program, *arguments, fails=False, folder=None, **variables):
         done = subprocess.run(
             [SCRIPTS / program, *arguments],
-            cwd=self.folder,
+            cwd=folder or self.folder,
             env=self.variables | variables,
             capture_output=True,
             text=True,
@@ -163,7 +163,10 @@ def test_a_job_and_its_workers_find_the_servers(shell, servers, job):
 
 def test_a_sweep_runs_as_a_job_and_its_best_is_promoted(shell, servers, pen_folder, tiny_sweep):
     shutil.copytree(ROOT / "jobs", shell.folder / "jobs")
-    shell("ray", "job", "submit", "--", "jobs/prune_sweep.py", "--data", pen_folder, *tiny_sweep)
+    (shell.folder / "barn").mkdir()  # Ray started beside another folder of that name.
+    job = ["jobs/prune_sweep.py", "--data", "barn/", *tiny_sweep]
+    log = shell("ray", "job", "submit", "--", *job, folder=pen_folder.parent)
+    assert f"Data: {pen_folder}, with" in log
     assert shell.json("promote").items() >= {"name": "calfnet-barn", "version": 1}.items()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from calfnet.cli.jobs import enter_submitters_folder
 from calfnet.errors import CalfnetError
 
 # Each command is the function of the same name in a module of this package.
@@ -27,6 +28,7 @@ COMMANDS = {
     "rollback": "registry",
     "score": "monitor",
     "sweep": "sweep",
+    "sweeps": "sweeps",
     "train": "training",
     "ui": "services",
     "up": "services",
@@ -46,6 +48,7 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            enter_submitters_folder()
             return super().invoke(ctx)
         except CalfnetError as error:
             raise click.ClickException(str(error)) from error

@@ -158,9 +158,8 @@ def compare(
     from calfnet.deploy.comparison import as_markdown, unseen_by_files, write_comparison
     from calfnet.models.architectures import is_architecture
     from calfnet.store.registry import resolve_model
-    from calfnet.sweep.comparison import run_comparison
-    from calfnet.sweep.loading import load_recipe
-    from calfnet.sweep.workshop import dataset_of
+    from calfnet.sweep.compare import run_comparison
+    from calfnet.sweep.loading import dataset_of, load_recipe
 
     settings = load_recipe(recipe or "default", assignments, **options)
     chosen: dict[str, Any] = {"models": models, "methods": methods} if models or methods else {}

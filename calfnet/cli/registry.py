@@ -11,20 +11,35 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("sweep", required=False)
+@click.argument("source", metavar="[SWEEP|FILE]", required=False)
+@click.option("--trial", metavar="NAME", help="A trial of the sweep. Default: its best.")
+@click.option("--data", help="For FILE: the dataset whose validation split judges it.")
+@click.option("--task", help="For FILE: register it as calfnet-TASK. Default: the data's name.")
 @click.option("--force", is_flag=True, help="Promote a model that is worse than the champion.")
 @json_option
-def promote(sweep: str | None, force: bool, as_json: bool) -> None:
-    """Register the best model of SWEEP and make it its task's champion.
+def promote(
+    source: str | None,
+    trial: str | None,
+    data: str | None,
+    task: str | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Register the best model of SWEEP, or a weights file, and make it its task's champion.
 
     SWEEP is a sweep's name or run id, by default the latest that finished. A model that scores
     below the champion, overall, on a class or on a slice, is refused.
 
-    Example: calfnet promote barn-2
+    Example: calfnet promote barn-2 --trial sp6.5-sr0.001
     """
     from calfnet.store import registry
 
-    _show(registry.promote(sweep, force), as_json)
+    if not (data or task or (source or "").endswith((".safetensors", ".pt"))):
+        _show(registry.promote(source, force, trial), as_json)
+    elif source and data and not trial:
+        _show(registry.promote_file(source, data, task, force), as_json)
+    else:
+        raise click.UsageError("Give a weights file with --data, or a sweep without it or --task.")
 
 
 @click.command()

@@ -51,18 +51,22 @@ def down(as_json: bool) -> None:
 @click.command()
 @json_option
 def ui(as_json: bool) -> None:
-    """Print the address of the runs in MLflow, and start it if need be. `calfnet down` ends it.
+    """Print the address of the latest sweep's trials in MLflow, and start MLflow if need be.
+
+    `calfnet down` ends it.
 
     Example: calfnet ui
     """
     from calfnet.services.stack import bring_up
+    from calfnet.store.sweep_runs import sweep_runs, trials_page
     from calfnet.store.tracking import EXPERIMENT, connect_tracking
 
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         bring_up(["mlflow"])
     tracker = connect_tracking()
     with tracker.explained():
-        url = tracker.page(EXPERIMENT)
+        latest = sweep_runs(tracker)[:1]
+        url = trials_page(tracker, latest[0].info.run_id) if latest else tracker.page(EXPERIMENT)
     if not url:
         raise CalfnetError(
             f"MLFLOW_TRACKING_URI names the database {tracker.uri}, which has no pages. "

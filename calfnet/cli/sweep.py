@@ -11,6 +11,8 @@ from calfnet.cli.options import (
     data_option,
     max_gflops_option,
     max_latency_option,
+    precision_option,
+    profile_option,
     recipe_option,
     runtime_option,
     set_option,
@@ -20,24 +22,27 @@ from calfnet.errors import CalfnetError
 
 if TYPE_CHECKING:
     from calfnet.sweep.recipe import Recipe
-    from calfnet.sweep.result import Sweep
-    from calfnet.sweep.trial import Trial
+    from calfnet.sweep.records import Sweep, Trial
 
 COLUMNS = {
     "name": "trial",
     "state": "state",
+    "epoch": "epoch",
     "speedup": "sp",
     "gflops": "GFLOPs",
     "params": "params",
     "val_map50": "val mAP50",
     "val_map50_95": "val mAP50-95",
     "test_map50": "test mAP50",
+    "predicted_ms": "predicted ms",
     "latency_ms": "ms",
     "front": "front",
 }
 # Options that are short for `--set`.
 SETTINGS = {
     "runtime": "best.runtime",
+    "precision": "best.precision",
+    "profile": "best.profile",
     "max_latency_ms": "best.max_latency_ms",
     "max_gflops": "best.max_gflops",
     "max_minutes": "max_minutes",
@@ -53,11 +58,13 @@ SETTINGS = {
 )
 @click.option("--weights", help="Pretrained weights to start dense training from.")
 @runtime_option("What models are timed in, and their widths aligned for.")
+@precision_option("What models are timed and judged in. Default: int8, where the runtime has it.")
+@profile_option
 @max_latency_option
 @max_gflops_option
 @click.option("--max-minutes", type=POSITIVE, help="Then stop, and choose the best so far.")
 @set_option
-@click.option("--dry-run", is_flag=True, help="Print the stages and their epochs, and stop.")
+@click.option("--dry-run", is_flag=True, help="Check the data, print the stages, and stop.")
 @json_option
 def sweep(
     recipe: str | None, assignments: list[str], dry_run: bool, as_json: bool, **options: str | None
@@ -66,17 +73,19 @@ def sweep(
 
     With no --recipe or --data, it runs calfnet.yaml if this folder has one, else the demo.
 
-    Example: calfnet sweep --data barn/data.yaml --set imgsz=320 --set search.sp=3,5,8
+    Example: calfnet sweep --data barn/data.yaml --set imgsz=320 --set search.sp=3..20
     """
+    from calfnet.data.loading import DEMO_DATA
     from calfnet.progress import say
-    from calfnet.sweep.loading import choose_recipe, load_recipe
-    from calfnet.sweep.recipe import DEMO_DATA
+    from calfnet.sweep.loading import choose_recipe, dataset_of, load_recipe
 
     source = choose_recipe(recipe, options["data"])
     short = [f"{key}={value}" for name, key in SETTINGS.items() if (value := options.pop(name))]
     settings = load_recipe(source, [*assignments, *short], **options)
     say(f"Recipe: {source}" + ", on the synthetic pen" * (settings.data == DEMO_DATA))
     if dry_run:
+        if settings.data not in (None, DEMO_DATA):
+            dataset_of(settings)
         _show_plan(settings, as_json)
         return
 
@@ -106,68 +115,106 @@ def bench_sweep(
     """`calfnet bench --sweep`."""
     from calfnet.sweep.finalists import choose_here
 
-    emit(*summarise(choose_here(name, runtime, threads)), as_json)
+    given = {key: value for key, value in [("runtime", runtime), ("precision", precision)] if value}
+    emit(*summarise(choose_here(name, threads=threads, **given)), as_json)
 
 
 def _show_plan(recipe: "Recipe", as_json: bool) -> None:
+    import math
+
     from calfnet.models.architectures import is_architecture
-    from calfnet.sweep.recipe import DENSE
+    from calfnet.sweep.recipe import FEWEST_TRIALS, Range, ends
 
     search = recipe.search
-    candidates = search.candidates()
-    parents = {each.parent for each in candidates} - {DENSE}
-    first, *longer = recipe.sparse_lengths
-    growing = sum(parent.sr > 0 for parent in parents)
-    sparse = [(len(parents), first), *((growing, epochs) for epochs in longer)]
-    stages = [
-        ("dense", int(is_architecture(recipe.model)), recipe.dense.epochs),
-        *(("sparsity", count, epochs) for count, epochs in sparse if count),
-        *[("screen", len(candidates), 0)] * search.screens,
-        ("prune and fine-tune", min(search.trials, len(candidates)), recipe.finetune.epochs),
-    ]
-    total = sum(trials * epochs for _, trials, epochs in stages)
-    plan = [dict(zip(("stage", "trials", "epochs"), stage, strict=True)) for stage in stages]
-    choices = (
-        f"{key} {', '.join(map(str, getattr(search, key)))}"
-        for key in ("sp", "sr", "method", "drop")
+    keys = ("sp", "sr", "method", "drop", "activation")
+    options = {key: getattr(search, key) for key in keys} | search.settings
+
+    def count(*names: str) -> float:
+        chosen = [options[name] for name in options if name.startswith(names)]
+        has_range = any(isinstance(option, Range) for each in chosen for option in each)
+        return math.inf if has_range else math.prod(map(len, chosen))
+
+    def epochs(stage: str) -> int:
+        return max(ends(options.get(f"{stage}.epochs", [getattr(recipe, stage).epochs])))
+
+    sizes, trials = len({0, *search.imgsz}), search.trials or FEWEST_TRIALS
+    penalties = 1 + ("depgraph" in search.method and len(search.method) > 1)
+    parents = (
+        count("sr", "drop", "activation", "sparse.") * sizes * penalties
+        - (0 in search.sr) * penalties
     )
-    text = [table(["stage", "trials", "epochs each"], stages), *choices, f"{total} epochs at most."]
+    stages = [
+        (
+            "dense",
+            int(min(count("dense."), FEWEST_TRIALS)) * is_architecture(recipe.model),
+            epochs("dense"),
+        ),
+        (
+            "sparsity",
+            int(min(parents, trials) if parents < math.inf else 2 + trials // 8),
+            epochs("sparse"),
+        ),
+        ("prune and fine-tune", int(min(trials, count("") * sizes)), epochs("finetune")),
+    ]
+    total = sum(number * length for _, number, length in stages)
+    plan = [dict(zip(("stage", "trials", "epochs"), stage, strict=True)) for stage in stages]
+    choices = (f"{key} {', '.join(map(str, each))}" for key, each in options.items())
+    ending = f"{total} epochs at most" + (
+        ". A larger cluster runs more trials." if not search.trials else "."
+    )
+    text = [table(["stage", "trials", "epochs each"], stages), *choices, ending]
     emit({"stages": plan, "epochs": total, "settings": asdict(recipe)}, "\n".join(text), as_json)
 
 
-def summarise(result: "Sweep") -> tuple[dict[str, Any], str]:
-    """The outcome for programs, with every trial, and for people."""
-    dense = result.trials[0].metrics["gflops"]
+def summarise(result: "Sweep", state: str = "finished") -> tuple[dict[str, Any], str]:
+    """The outcome for programs and for people."""
+    from calfnet.sweep.study import study_address
 
     def row(trial: "Trial") -> dict[str, Any]:
-        chosen = trial.candidate._asdict() if trial.candidate else {"sr": trial.stage.sr}
-        speedup = dense / trial.metrics["gflops"] if trial.output else None
-        labels = {"name": trial.name, "stage": trial.stage.kind, "state": trial.state}
-        chosen["front"] = trial.name in result.front
-        return {**labels, "reason": trial.reason, **chosen, "speedup": speedup, **trial.metrics}
+        gflops = trial.metrics.get("gflops")
+        speedup = (
+            result.dense.metrics["gflops"] / gflops if gflops and result.dense.weights else None
+        )
+        labels = {
+            "name": trial.name,
+            "stage": trial.kind,
+            "state": trial.state,
+            "reason": trial.reason,
+        }
+        facts = {"front": trial.name in result.front, "speedup": speedup}
+        return labels | trial.settings | facts | trial.metrics
 
     summary = {
         "name": result.name,
+        "state": state,
         "run_id": result.run_id,
         "synthetic": result.synthetic,
         "verdict": result.verdict,
         "best": result.best and {**row(result.best), "weights": result.weights},
         "trials": [row(trial) for trial in result.trials],
+        "study": study_address(result),
     }
 
     def cells(fields: dict[str, Any]) -> list[Any]:
-        # Only the finalists were timed side by side.
-        latency = fields["latency_ms"] if "finalist" in fields else None
-        fields |= {"latency_ms": latency, "front": "yes" if fields["front"] else None}
+        fields["front"] = "yes" if fields["front"] else None
+        fields["latency_ms"] = fields["latency_ms"] if "finalist" in fields else None
         return [fields.get(key) for key in COLUMNS]
 
-    lines = [
-        f"Sweep {result.name}" + ", on synthetic data" * result.synthetic,
-        table(list(COLUMNS.values()), [cells(row(trial)) for trial in result.listed]),
-        f"Timed in {result.goal.runtime} on {result.device}.",
+    goal = result.goal
+    ending = [
+        f"Timed in {goal.runtime} on {result.device}: at {goal.shipped_precision},"
+        " and the dense model at fp32.",
+        *[f"Chosen by the predicted times for {(result.profile or {}).get('device')}."]
+        * (result.cost == "predicted_ms"),
         result.verdict,
         *([f"Weights: {result.weights}"] if result.weights else []),
-        f"Runs: {result.url or 'calfnet ui'}",
         f"Report: calfnet report {shlex.quote(result.name)}",
+    ]
+    lines = [
+        f"Sweep {result.name}" + ", on synthetic data" * result.synthetic + f": {state}",
+        table(list(COLUMNS.values()), [cells(row(trial)) for trial in result.trials]),
+        *ending * bool(result.verdict),
+        f"Runs: {result.url or 'calfnet ui'}",
+        f"Study: {summary['study']}",
     ]
     return summary, "\n".join(lines)

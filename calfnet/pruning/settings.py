@@ -12,8 +12,6 @@ Scope = Literal["layer", "global"]
 Runtime = Literal["onnx", "openvino", "ncnn", "engine", "torch"]
 Activation = Literal["relu", "silu"]
 NOTHING = "none"
-# ONNX Runtime and OpenVINO pad channels to 16 with AVX-512, and reorder maps to join other widths.
-ALIGNMENT: dict[Runtime, int] = {"onnx": 16, "openvino": 16, "engine": 8, "torch": 8}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +16,33 @@ from calfnet.progress import say
 
 RETRY_SECONDS = 2
 PARTING_SECONDS = 20
+# A message that was set aside is offered again at this interval, and for this long.
+ASIDE_SECONDS, ASIDE_DAYS = 30, 30
 
 
 class Outbox:
     """Delivers each message at once while that works, and from a thread while it does not.
 
-    `deliver` takes a message and its attached file, and raises to be called again later. What
-    one process leaves undelivered, the next that opens the folder delivers.
+    `deliver` takes a message and its attached file or folder, and raises to be called again later.
+    `probe` raises if the receiver would take no message at all. One that fails while the receiver
+    takes others is set aside, and holds nothing up. What one process leaves undelivered, the next
+    that opens the folder delivers.
     """
 
     def __init__(
-        self, folder: Path, receiver: str, deliver: Callable[[dict[str, Any], Path | None], None]
+        self,
+        folder: Path,
+        receiver: str,
+        deliver: Callable[[dict[str, Any], Path | None], None],
+        probe: Callable[[], None],
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
-        self._receiver = receiver
-        self._deliver = deliver
+        self._folder, self._receiver, self._deliver, self._probe = folder, receiver, deliver, probe
         self._delivering = FileLock(folder / "lock")
         self._state = threading.Lock()
         self._in_touch = threading.Event()
         self._in_touch.set()
-        self._sender: ThreadPoolExecutor | None = None
+        self._offered_at = -float("inf")
         atexit.register(self._part)
 
     def post(self, message: dict[str, Any], attachment: Path | None = None) -> None:
@@ -46,21 +50,10 @@ class Outbox:
         (draft / "attached").mkdir(parents=True)
         (draft / "message.json").write_text(json.dumps(message))
         if attachment:
-            shutil.copyfile(attachment, draft / "attached" / attachment.name)
+            copy = shutil.copytree if attachment.is_dir() else shutil.copyfile
+            copy(attachment, draft / "attached" / attachment.name)
         draft.rename(self._folder / f"{time.time_ns()}-{draft.name}.ready")
-        if self._sender:
-            self._sender.submit(self.send)
-        else:
-            self.send()
-
-    @contextmanager
-    def in_background(self) -> Iterator[None]:
-        """Posting waits for no delivery inside the block. Its end does."""
-        with ThreadPoolExecutor(1) as self._sender:
-            try:
-                yield
-            finally:
-                self._sender = None
+        self.send()
 
     def send(self) -> None:
         """Deliver what waits, unless the thread is already trying to."""
@@ -71,27 +64,41 @@ class Outbox:
                 threading.Thread(target=self._retry, daemon=True).start()
 
     def wait(self, seconds: float) -> bool:
-        """Whether everything was delivered within `seconds`."""
+        """Whether everything was delivered, or set aside, within `seconds`."""
         return self._in_touch.wait(seconds)
 
-    def _waiting(self) -> list[Path]:
-        return sorted(self._folder.glob("*.ready"))
+    def _waiting(self, state: str = "ready") -> list[Path]:
+        return sorted(self._folder.glob(f"*.{state}"))
 
     def _drain(self) -> Exception | None:
         """Deliver in order, and return the error of a message that has to wait."""
-        failure = None
         with self._delivering:
+            if time.monotonic() > self._offered_at + ASIDE_SECONDS:
+                for entry in self._waiting("aside"):
+                    is_old = entry.stat().st_mtime < time.time() - ASIDE_DAYS * 86400
+                    if self._attempt(entry) and is_old:
+                        shutil.rmtree(entry)
+                self._offered_at = time.monotonic()
             for entry in self._waiting():
-                attachment = next((entry / "attached").iterdir(), None)
+                if not (error := self._attempt(entry)):
+                    continue
                 try:
-                    self._deliver(json.loads((entry / "message.json").read_text()), attachment)
-                except Exception as error:
-                    failure = error
-                    if attachment is None:  # A full artifact store must not hold up the rest.
-                        break
-                else:
-                    shutil.rmtree(entry.rename(entry.with_suffix(".sent")))
-        return failure
+                    self._probe()
+                except Exception:
+                    return error
+                if error := self._attempt(entry):  # The receiver may have only just come back.
+                    say(f"{self._receiver} refused a record, which is kept aside. {error}")
+                    entry.rename(entry.with_suffix(".aside"))
+        return None
+
+    def _attempt(self, entry: Path) -> Exception | None:
+        try:
+            message = json.loads((entry / "message.json").read_text())
+            self._deliver(message, next((entry / "attached").iterdir(), None))
+        except Exception as error:
+            return error
+        shutil.rmtree(entry.rename(entry.with_suffix(".sent")))
+        return None
 
     def _retry(self) -> None:
         while not self._in_touch.is_set():

@@ -1,13 +1,19 @@
-"""Promoting a sweep's best model, rolling back, and finding a registered model's weights."""
+"""Promoting a model, rolling back, and finding a registered model's weights."""
 
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calfnet.errors import CalfnetError, nearest
 from calfnet.store import versions
-from calfnet.store.tracking import EXPERIMENT, Tracker, connect_tracking, every_page
+from calfnet.store.logged_models import WEIGHTS_FILE, digest_of
+from calfnet.store.sweep_runs import find_sweep
+from calfnet.store.tracking import Tracker, connect_tracking
+
+if TYPE_CHECKING:
+    from calfnet.store.promotion import Applicant
 
 
 class Promotion(NamedTuple):
@@ -17,51 +23,84 @@ class Promotion(NamedTuple):
     version: int
 
 
-def promote(sweep: str | None = None, force: bool = False) -> Promotion:
-    """Make the best model of a sweep, by default of the latest finished, its task's champion.
+def promote(sweep: str | None = None, force: bool = False, trial: str | None = None) -> Promotion:
+    """Make a sweep's best model, or its trial of that name, the champion of its task.
 
-    A model that is worse than the champion, or the first time than its dense parent, is refused
-    unless `force` is set.
+    The sweep is by default the latest finished. A model that is worse than the champion, or the
+    first time than its dense parent, is refused unless `force` is set.
     """
     tracker = connect_tracking()
     with tracker.explained():
         run = find_sweep(tracker, sweep)
-        from calfnet.store.candidate import fetch_candidate, register, vet
+        from calfnet.store.promotion import from_trial
 
-        with fetch_candidate(tracker, run) as candidate:
-            name = candidate.task
-            champion = versions.champion_of(tracker, name)
-            version = versions.version_with(tracker, name, candidate.digest)
-            if champion and version and champion.version == version.version:
-                return Promotion(name, int(version.version))
-            verdict = vet(tracker, candidate, champion, force)
-            version = version or register(tracker, candidate, verdict)
-        former = versions.history_of(versions.find_model(tracker, name))["former"]
-        former += [int(champion.version)] if champion else []
-        versions.crown(tracker, name, int(version.version), former)
-        return Promotion(name, int(version.version))
+        return _promote(tracker, lambda scratch: from_trial(tracker, run, trial, scratch), force)
+
+
+def promote_file(model: str, data: str, task: str | None, force: bool = False) -> Promotion:
+    """The same for any weights file, which is judged on the validation split of `data`."""
+    from calfnet.store.promotion import from_file
+
+    name, weights, tracker = registered_name(task, data), resolve_model(model), connect_tracking()
+    with tracker.explained():
+        return _promote(tracker, lambda scratch: from_file(weights, data, name, scratch), force)
+
+
+def _promote(tracker: Tracker, fetch: Callable[[Path], "Applicant"], force: bool) -> Promotion:
+    from calfnet.store.promotion import register, vet
+
+    with tempfile.TemporaryDirectory() as scratch:
+        applicant = fetch(Path(scratch))
+        name, digest = applicant.name, digest_of(applicant.files / WEIGHTS_FILE)
+        champion = versions.champion_of(tracker, name)
+        version = versions.version_with(tracker, name, digest, applicant.run)
+        if champion and version and champion.version == version.version:
+            return Promotion(name, int(version.version))
+        comparison = vet(tracker, applicant, champion, force)
+        version = version or register(tracker, applicant, comparison)
+    former = versions.history_of(tracker, versions.find_model(tracker, name)).former
+    former += [int(champion.version)] if champion else []
+    versions.crown(tracker, name, int(version.version), former)
+    return Promotion(name, int(version.version))
 
 
 def rollback(name: str | None = None) -> Promotion:
     """Restore the champion before this one, by default of the model whose alias moved last."""
     tracker = connect_tracking()
     with tracker.explained():
-        promoted = {m.name: m for m in versions.models(tracker) if versions.HISTORY_TAG in m.tags}
-        if not promoted:
+        models: dict[str, Any] = {
+            model.name: model
+            for model in versions.models(tracker)
+            if versions.HISTORY_TAG in model.tags or model.name == name
+        }
+        if not models:
             raise CalfnetError(f"no model has been promoted in {tracker.uri}.")
-        name = name or max(promoted, key=lambda key: versions.history_of(promoted[key])["moved"])
-        if name not in promoted:
-            raise CalfnetError(f"no promoted model is named {name!r}{nearest(name, promoted)}")
-        champion = versions.champion_of(tracker, name)
-        found = every_page(tracker.client.search_model_versions)
-        usable = {int(version.version) for version in found if version.name == name}
-        usable -= {int(champion.version)} if champion else set()
-        former = versions.history_of(promoted[name])["former"]
+        histories = {key: versions.history_of(tracker, model) for key, model in models.items()}
+        name = name or max(histories, key=lambda key: histories[key].moved)
+        if name not in models:
+            raise CalfnetError(f"no promoted model is named {name!r}{nearest(name, models)}")
+        usable = {int(version.version) for version in versions.versions_of(tracker, name)}
+        usable -= {int(models[name].aliases.get(versions.CHAMPION, 0))}
+        former = histories[name].former
         while former:
             if (version := former.pop()) in usable:
                 versions.crown(tracker, name, version, former)
                 return Promotion(name, version)
         raise CalfnetError(f"{name} had no champion before this one.")
+
+
+def registered_name(task: str | None, data: str) -> str:
+    """calfnet-TASK, where the task is by default the data's name, or `demo` for the demo's."""
+    from calfnet.data.loading import DEMO_DATA
+
+    if task and not re.fullmatch(r"[\w.-]{1,200}", task):
+        raise CalfnetError(f"task is {task!r}, but takes letters, digits, - _ and . only.")
+    if task or data == DEMO_DATA:
+        return f"calfnet-{task or 'demo'}"
+    path = Path(data).resolve()
+    name = path.parent.name if path.name in ("data.yaml", "data.yml") else path.name
+    name = re.sub(r"[^\w.-]+", "-", re.sub(r"\.(zip|ya?ml)$", "", name)).strip("-")
+    return f"calfnet-{name}" + "data" * (name in ("", "demo"))
 
 
 def fetch_report(sweep: str | None = None) -> bytes:
@@ -94,20 +133,3 @@ def resolve_model(address: str) -> Path:
             raise CalfnetError(f"{name} has no alias {alias!r}{nearest(alias, model.aliases)}")
         version = tracker.client.get_model_version(name, number or model.aliases[alias])
         return versions.weights_of(tracker, version)
-
-
-def find_sweep(tracker: Tracker, name: str | None) -> Any:
-    """A sweep's parent run, by its name or id, or else the latest finished."""
-    experiment = tracker.client.get_experiment_by_name(EXPERIMENT)
-    condition = "tags.`calfnet.kind` = 'sweep'"
-    sweeps = list(tracker.search(experiment.experiment_id, condition)) if experiment else []
-    if name is None:
-        finished = [run for run in sweeps if run.info.status == "FINISHED"]
-        if not finished:
-            raise CalfnetError(f"no sweep has finished in {tracker.uri}. Run `calfnet sweep`.")
-        return max(finished, key=lambda run: run.info.end_time)
-    named = [run for run in sweeps if name in (run.info.run_name, run.info.run_id)]
-    if not named:
-        names = [run.info.run_name for run in sweeps]
-        raise CalfnetError(f"{tracker.uri} has no sweep named {name!r}{nearest(name, names)}")
-    return max(named, key=lambda run: (run.info.status == "RUNNING", run.info.end_time or 0))

@@ -17,12 +17,14 @@ from filelock import FileLock
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.progress import say
+from calfnet.store.logged_models import log_model
 from calfnet.store.outbox import Outbox
 from calfnet.store.servers import running_server
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 EXPERIMENT = "calfnet"
 """Where sweeps are recorded."""
+EXPERIMENT_KIND = ("mlflow.experimentKind", "custom_model_development")
 OUTBOX_FORMAT = 1
 OUTAGE_SECONDS = 600
 # Errors that sending a record again cannot mend.
@@ -76,6 +78,13 @@ class Run:
     def log_file(self, path: Path, folder: str = "") -> None:
         self._post(Path(path), folder=folder)
 
+    def log_model(self, files: Path) -> None:
+        """Log the folder that `logged_models.log_model` takes."""
+        self._post(files, model=self.name)
+
+    def log_dataset(self, name: str, version: str) -> None:
+        self._post(dataset=[name, version])
+
     def finish(self, status: Status = "FINISHED", reason: str = "") -> None:
         self._post(status=status, reason=reason, ended=time.time_ns() // 1_000_000)
 
@@ -107,7 +116,7 @@ class Tracker:
         with self.explained(), FileLock(local_folder() / "lock"):
             self.client = MlflowClient(address, address)
         name = f"v{OUTBOX_FORMAT}-{'local' if self._local else _digest(self.uri)}"
-        self.outbox = Outbox(local_folder() / "outbox" / name, "MLflow", self._deliver)
+        self.outbox = Outbox(local_folder() / "outbox" / name, "MLflow", self._deliver, self._probe)
 
     def open_run(
         self,
@@ -131,6 +140,11 @@ class Tracker:
             run.log_params(params)
         return run
 
+    def address_of(self, found: Any, parent: Run | None = None) -> Run:
+        """The address of one of the experiment's runs that a search has found."""
+        key, name = found.data.tags["calfnet.run_key"], found.info.run_name
+        return Run(uri=self.uri, experiment=EXPERIMENT, key=key, name=name, parent=parent)
+
     def close_children(self, parent: Run, status: Status) -> None:
         """End those of the parent's children that are still running."""
         parent._post(children=status)
@@ -143,7 +157,7 @@ class Tracker:
         """A page of an experiment, in the UI's view for training rather than that for GenAI."""
         if not self.uri.startswith("http"):
             return None
-        route = f"experiments/{self._experiment_id(experiment)}/{path}"
+        route = f"experiments/{self.experiment_id(experiment)}/{path}"
         return f"{self.uri.rstrip('/')}/#/{route}?workflowType=machine_learning"
 
     def id_of(self, run: Run) -> str:
@@ -170,7 +184,7 @@ class Tracker:
                 "Check that it runs, and MLFLOW_TRACKING_URI and its credentials."
             ) from error
 
-    def _experiment_id(self, name: str) -> str:
+    def experiment_id(self, name: str) -> str:
         if name not in self._ids:
             found = self.client.get_experiment_by_name(name) or self._new_experiment(name)
             if found.lifecycle_stage != "active":
@@ -190,7 +204,7 @@ class Tracker:
             self.client.create_experiment(
                 name,
                 location.as_uri() if self._local else None,
-                {"mlflow.experimentKind": "custom_model_development"},
+                dict([EXPERIMENT_KIND]),
             )
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another machine was quicker.
@@ -205,7 +219,7 @@ class Tracker:
                 tags["mlflow.parentRunId"] = self._find_or_create(experiment, lineage[:-1])
             condition = " and ".join(f"tags.`{tag}` = '{value}'" for tag, value in tags.items())
             with FileLock(local_folder() / "lock"):
-                experiment_id = self._experiment_id(experiment)
+                experiment_id = self.experiment_id(experiment)
                 run = next(self.search(experiment_id, condition), None)
                 run = run or self.client.create_run(experiment_id, tags=tags, run_name=name)
             for metric in run.data.to_proto().metrics:
@@ -224,13 +238,19 @@ class Tracker:
                 raise CalfnetError(_cause(error)) from error
             say(f"MLflow refused a record of {message['lineage'][-1][1]}: {error.message}")
 
+    def _probe(self) -> None:
+        """A write that changes nothing, since a full or locked database still answers reads."""
+        experiment = self.client.get_experiment_by_name(EXPERIMENT)
+        if experiment and experiment.lifecycle_stage == "active":
+            self.client.set_experiment_tag(experiment.experiment_id, *EXPERIMENT_KIND)
+
     def _is_new(self, run_id: str, name: str, value: float, _time: int, step: int) -> bool:
         """A resumed trial reports its earlier epochs again, and a curve should have each once."""
         last_step, last_value = self._latest.get((run_id, name), (-1, 0))
         return step > last_step or (step == last_step and value != last_value)
 
     def _apply(self, run_id: str, message: dict[str, Any], attachment: Path | None) -> None:
-        from mlflow.entities import Metric, Param, RunTag
+        from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag
 
         match message:
             case {"metrics": metrics}:
@@ -242,12 +262,19 @@ class Tracker:
                 self.client.log_batch(run_id, tags=[RunTag(*item) for item in tags.items()])
             case {"folder": folder}:
                 self.client.log_artifact(run_id, str(attachment), folder or None)
+            case {"model": name} if attachment:
+                experiment = self.experiment_id(message["experiment"])
+                log_model(self.client, experiment, run_id, name, attachment)
+            case {"dataset": [name, version]}:
+                source = json.dumps({"uri": version})
+                dataset = Dataset(name, version, "local", source)
+                self.client.log_inputs(run_id, [DatasetInput(dataset, [])])
             case {"status": status, "reason": reason, "ended": ended}:
                 self.client.set_tag(run_id, "calfnet.reason", reason[:5000])
                 self.client.set_terminated(run_id, status, ended)
             case {"children": status}:
                 running = f"tags.mlflow.parentRunId = '{run_id}' and status = 'RUNNING'"
-                for child in list(self.search(self._experiment_id(message["experiment"]), running)):
+                for child in list(self.search(self.experiment_id(message["experiment"]), running)):
                     self.client.set_terminated(child.info.run_id, status)
 
 

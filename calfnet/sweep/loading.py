@@ -1,23 +1,23 @@
 """From a recipe's name or file, and `--set` pairs, to checked settings."""
 
-import dataclasses
-import typing
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pydantic
-import yaml
-
+from calfnet.assignments import Tree, assigned, checked, merged, options_in
 from calfnet.errors import CalfnetError, nearest
-from calfnet.sweep.recipe import Recipe
-from calfnet.training.settings import FINE_TUNING_RATE
+from calfnet.progress import say
+from calfnet.sweep.recipe import STAGES, Range, Recipe
+from calfnet.training.settings import FINE_TUNING_RATE, Training
+from calfnet.yaml_files import read_yaml
+
+if TYPE_CHECKING:
+    from calfnet.data.dataset import Dataset
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
 PROJECT_FILE = Path("calfnet.yaml")
-PATH_KEYS = ("data", "model", "weights")
-
-Tree = dict[str, Any]
 
 
 def choose_recipe(recipe: str | None, data: str | None) -> str:
@@ -29,25 +29,73 @@ def choose_recipe(recipe: str | None, data: str | None) -> str:
 
 def load_recipe(source: str, assignments: Sequence[str] = (), **options: str | None) -> Recipe:
     """Read a recipe, then apply `key=value` assignments, then those `options` that are given."""
-    tree = _read(source)
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals:
-            raise CalfnetError(f"--set {assignment}: write it as key=value, as in dense.epochs=50.")
-        value: Any = _parse(text, f"--set {key}") if text.lstrip()[:1] in ("[", "{") else text
-        for part in reversed(key.strip().split(".")):
-            value = {part: value}
-        tree = _merged(tree, value)
+    tree = assigned(_read(source), assignments)
     tree |= {key: value for key, value in options.items() if value is not None}
-    tree = _shaped(tree, Recipe, "")
     if tree.get("weights"):
-        tree = _merged({"dense": {"learning_rate": FINE_TUNING_RATE}}, tree)
-    try:
-        return pydantic.TypeAdapter(Recipe).validate_python(tree)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(part for part in fault["loc"] if isinstance(part, str))
-        raise CalfnetError(f"{key} is {fault['input']!r}. {fault['msg']}.") from error
+        tree = merged({"dense": {"learning_rate": str(FINE_TUNING_RATE)}}, tree)
+    searched: Tree = {}
+    for stage in STAGES:
+        tree[stage] = _without_searched(tree.get(stage), stage, searched)
+    recipe = checked(_with_profile(tree), Recipe)
+    settings = {key: _typed(key, each) for key, each in (recipe.search.settings | searched).items()}
+    return replace(recipe, search=replace(recipe.search, settings=settings))
+
+
+def dataset_of(recipe: Recipe) -> "Dataset":
+    """The recipe's data, whose full path and size open the log."""
+    from calfnet.store.datasets import resolve_dataset
+
+    if not recipe.data:
+        raise CalfnetError("the recipe names no data. Give --data.")
+    dataset, path = resolve_dataset(recipe.data), Path(recipe.data).expanduser()
+    train, val, test = (len(dataset.split(name)) for name in ("train", "val", "test"))
+    say(
+        f"Data: {path.resolve() if path.exists() else recipe.data}, with {len(dataset.samples)}"
+        f" images ({train} train, {val} validation, {test} test)"
+    )
+    return dataset
+
+
+def _without_searched(value: Any, key: str, searched: Tree) -> Any:
+    """Move each training setting that has a list or a range to `searched`."""
+    if isinstance(value, dict):
+        inner = {k: _without_searched(v, f"{key}.{k}", searched) for k, v in value.items()}
+        return {name: each for name, each in inner.items() if f"{key}.{name}" not in searched}
+    if "." in key and (isinstance(value, list) or "," in value or ".." in value):
+        searched[key] = options_in(value, key)
+    return value
+
+
+def _typed(key: str, options: Sequence[Any]) -> tuple[Any, ...]:
+    stage, *path = key.split(".")
+    if stage not in STAGES or not options:
+        raise CalfnetError(f"{key} needs one value or more, for a training setting.")
+
+    def typed(option: Any) -> Any:
+        if isinstance(option, dict):
+            low, high = typed(option.get("low")), typed(option.get("high"))
+            if isinstance(low, bool | str):
+                raise CalfnetError(f"{key} is no number, so it takes a list and not a range.")
+            return Range(low, high)
+        found = checked(assigned({}, [f"{'.'.join(path)}={option}"]), Training, f"{stage}.")
+        return functools.reduce(getattr, path, found)
+
+    return tuple(map(typed, options))
+
+
+def _with_profile(tree: Tree) -> Tree:
+    """A profile says which runtime, precision and threads it was measured in."""
+    if not (isinstance(best := tree.get("best"), dict) and isinstance(best.get("profile"), str)):
+        return tree
+    if best["profile"] in ("", "null", "~"):
+        return tree
+    from calfnet.deploy.profiling import load_profile
+
+    profile = load_profile(best["profile"])
+    own = {key: str(getattr(profile, key)) for key in ("runtime", "precision", "threads")}
+    for key in (key for key in own if best.get(key, own[key]) != own[key]):
+        raise CalfnetError(f"best.{key} is {best[key]}, but the profile's {key} is {own[key]}.")
+    return merged(tree, {"best": own})
 
 
 def _own(source: str) -> Tree:
@@ -57,12 +105,13 @@ def _own(source: str) -> Tree:
             f"{source!r} is neither a file nor a recipe{nearest(source, BUILT_IN)}"
             f" The recipes are {', '.join(BUILT_IN)}."
         )
-    tree = _parse(path.read_bytes(), source) or {}
+    tree = read_yaml(path.read_bytes(), source) or {}
     if not isinstance(tree, dict):
         raise CalfnetError(f"{source} must hold settings, one `key: value` a line.")
-    for key in PATH_KEYS:
-        if isinstance(tree.get(key), str) and tree[key] and (path.parent / tree[key]).exists():
-            tree[key] = str(path.parent / tree[key])
+    best = tree["best"] if isinstance(tree.get("best"), dict) else {}
+    for part, key in ((tree, "data"), (tree, "model"), (tree, "weights"), (best, "profile")):
+        if isinstance(part.get(key), str) and part[key] and (path.parent / part[key]).exists():
+            part[key] = str(path.parent / part[key])
     return tree
 
 
@@ -72,48 +121,4 @@ def _read(source: str) -> Tree:
     base = tree.pop("recipe", source if source in BUILT_IN else "default")
     if not isinstance(base, str) or base not in BUILT_IN:
         raise CalfnetError(f"{source}: recipe is {base!r}, not one of {', '.join(BUILT_IN)}.")
-    return _merged(_own(base), tree)
-
-
-def _parse(text: str | bytes, where: str) -> Any:
-    # Every value stays text until its field's type reads it, so a name like 007 or "no" is kept.
-    try:
-        return yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise CalfnetError(f"{where} is not YAML: {' '.join(str(error).split())}") from error
-
-
-def _merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Tree:
-    merged = {**under, **over}
-    for key, value in over.items():
-        if isinstance(value, dict) and isinstance(under.get(key), dict):
-            merged[key] = _merged(under[key], value)
-    return merged
-
-
-def _shaped(value: Any, kind: Any, path: str) -> Any:
-    """Refuse unknown keys, split `1,2` where a list belongs, and read an empty value as none."""
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        kinds = typing.get_type_hints(kind)
-        for key in value.keys() - kinds.keys():
-            known = [f"{path}{name}" for name in _keys(kind)]
-            same = [name for name in known if name.endswith(f".{key}")]
-            hint = f"; did you mean {same[0]!r}?" if same else nearest(f"{path}{key}", known)
-            raise CalfnetError(f"there is no setting {path}{key}{hint}")
-        return {key: _shaped(item, kinds[key], f"{path}{key}.") for key, item in value.items()}
-    if typing.get_origin(kind) is tuple and isinstance(value, str):
-        return [item.strip() for item in value.split(",")]
-    if type(None) in typing.get_args(kind) and value in ("", "null", "~"):
-        return None
-    return value
-
-
-def _keys(kind: Any) -> list[str]:
-    return [
-        f"{name}{rest}"
-        for name, inner in typing.get_type_hints(kind).items()
-        for rest in [
-            "",
-            *(f".{key}" for key in (dataclasses.is_dataclass(inner) and _keys(inner)) or []),
-        ]
-    ]
+    return merged(_own(base), tree)

@@ -1,96 +1,167 @@
-"""The sweep: dense training, sparsity training, screening, fine-tuning, and the finalists."""
+"""The sweep: dense training, the search among sparsity and pruning trials, and the finalists."""
 
+import itertools
+import math
+import random
 import time
-from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 
-from calfnet.data.dataset import Dataset
+from calfnet.deploy.latency import device_name
+from calfnet.deploy.profiling import load_profile, local_profile
+from calfnet.deploy.runtimes import require_runtime
 from calfnet.errors import CalfnetError
+from calfnet.hardware import on_cpu
 from calfnet.models.architectures import is_architecture
-from calfnet.models.weights import weights_digest
+from calfnet.models.provenance import unseen
+from calfnet.models.weights import weights_digest, weights_file
+from calfnet.progress import say
+from calfnet.pruning.profile import Profile
+from calfnet.pruning.settings import NOTHING
+from calfnet.services.resources import Cluster, Share, require_on_workers
 from calfnet.store.starting import starting_model
 from calfnet.sweep.finalists import conclude
-from calfnet.sweep.plan import Plan, plan_cuts
-from calfnet.sweep.recipe import DENSE, Candidate, Parent, Recipe
-from calfnet.sweep.resources import packed
-from calfnet.sweep.result import Sweep
-from calfnet.sweep.screening import Screening
-from calfnet.sweep.search import Chooser
-from calfnet.sweep.stages import Stage
-from calfnet.sweep.timing import shortlist
-from calfnet.sweep.trial import Trial
-from calfnet.sweep.workshop import Workshop, dataset_of, open_workshop
+from calfnet.sweep.loading import dataset_of
+from calfnet.sweep.opening import open_sweep
+from calfnet.sweep.recipe import FEWEST_TRIALS, Range, Recipe
+from calfnet.sweep.records import Output, Sweep, Trial
+from calfnet.sweep.run_logger import OUT_OF_MEMORY, OUT_OF_TIME, RunLogger
+from calfnet.sweep.runner import Work, is_past, run_trials
+from calfnet.sweep.search import PruningSearch, reason_to_stop
+from calfnet.sweep.selection import accuracy
+from calfnet.sweep.space import Space, plan_space, suffix_of
+from calfnet.sweep.stages import Context, dense_trial, loaded, pruning_trial
+from calfnet.sweep.study import new_database, open_study
 
 
 def run_sweep(recipe: Recipe) -> Sweep:
     """Run a recipe, or go on with it: no stage that the store holds is computed again."""
-    began, dataset = time.monotonic(), dataset_of(recipe)
+    deadline = time.monotonic() + 60 * (recipe.max_minutes or math.inf)
+    dataset, goal = dataset_of(recipe), recipe.best
+    require_runtime(goal.runtime, goal.shipped_precision)
     start = starting_model(
         recipe.model, recipe.weights, dataset.classes, recipe.imgsz, recipe.dense.seed
     )
-    plan = plan_cuts(start, recipe.search, recipe.best)
+    dataset = unseen(dataset, start)
     if not is_architecture(recipe.model):
         recipe = replace(recipe, dense=replace(recipe.dense, epochs=0))
-    settings = {
-        key: asdict(recipe)[key] for key in ("dense", "sparse", "finetune", "search", "best")
-    }
+    given = load_profile(goal.profile) if goal.profile else None
     origin = {"model": start.architecture, "imgsz": start.imgsz, "start": weights_digest(start)}
-    shop = open_workshop("sweep", recipe, dataset, origin | settings)
-
-    with shop.journal.closing():
-        first = Stage(dataset=dataset.version, parent=shop.shelf.add(start), training=recipe.dense)
-        dense = _train_dense(shop, first, recipe, plan)
-        screening, tuned = Screening(shop, recipe, plan, dense), list[Trial]()
-        shop.deadline = began + 60 * recipe.max_minutes if recipe.max_minutes else None
-        for parents, count in _rounds(recipe, plan):
-            screening.grow(parents)
-            _finetune(shop, screening, tuned, count, dataset)
-        if not (screening.screened or tuned or shop.deadline):
-            raise CalfnetError(f"no candidate could be cut: {screening.trials[0].reason}")
-        return conclude([dense, *screening.trials, *tuned], recipe.best, dataset, shop.journal)
-
-
-def _train_dense(shop: Workshop, stage: Stage, recipe: Recipe, plan: Plan) -> Trial:
-    dense = Trial(name="dense", stage=stage)
-    shop.run([dense], 1)
-    if not dense.output:
-        raise CalfnetError(f"dense training failed: {dense.reason}")
-    gentlest = dense.next_stage(recipe.finetune, cut=plan[min(plan)])
-    shop.cluster = packed(shop.cluster, gentlest, shop.shelf.store)
-    return dense
-
-
-def _rounds(recipe: Recipe, plan: Plan) -> list[tuple[set[Parent], int]]:
-    """Parents, and the fine-tunes so far. Short of time, what needs no training goes first."""
-    parents, count = {candidate.parent for candidate in plan}, recipe.search.trials
-    if recipe.max_minutes and parents > {DENSE}:
-        return [({DENSE}, max(1, count // 4)), (parents - {DENSE}, count)]
-    return [(parents, count)]
+    logger, cluster = open_sweep(
+        "sweep", recipe, dataset, origin | {"profile": given and given.rates}
+    )
+    with logger.closing():
+        sweep = logger.sweep
+        profile = _profile(sweep, given)
+        with on_cpu():
+            space = plan_space(start, recipe, profile)
+        if goal.shipped_precision == "int8" and goal.runtime != "onnx":
+            require_on_workers(partial(require_runtime, goal.runtime, "int8"))
+        context = Context(
+            cache=logger.cache, dataset=sweep.dataset, recipe=recipe, profile=profile, space=space
+        )
+        sweep.starts = [logger.cache.add_weights(weights_file(start))]
+        dense = _train_dense(context, cluster, logger)
+        context = replace(context, dense=Output(weights=dense.weights, metrics=dense.metrics))
+        cluster = cluster.packed(partial(loaded, context, dense.weights), recipe.finetune)
+        search(partial(pruning_trial, context), space, recipe, cluster, logger, deadline)
+        logger.cache.drop_old_checkpoints()
+        if {trial.state for trial in sweep.pruned} == {"failed"}:
+            raise CalfnetError(f"no trial could be run: {sweep.trials[-1].reason}")
+        conclude(logger, dataset)
+    return sweep
 
 
-def _finetune(
-    shop: Workshop, screening: Screening, trials: list[Trial], count: int, dataset: Dataset
+def search(
+    work: Work,
+    space: Space,
+    recipe: Recipe,
+    cluster: Cluster,
+    logger: RunLogger,
+    deadline: float = math.inf,
 ) -> None:
-    """Add to `trials` until there are `count`, or no candidate is left that could win."""
-    recipe, journal = screening.recipe, shop.journal
-    reachable = [candidate for candidate in screening.plan if candidate.parent in screening.parents]
-    options: Mapping[Candidate, Trial | None] = dict.fromkeys(reachable)
-    if recipe.search.screens:
-        options = shortlist(screening.screened, recipe.best, dataset, journal)
+    """Let Optuna draw trials until it has had its number, or none is left that could win."""
+    sweep, settings = logger.sweep, recipe.search
+    sweep.space = {
+        k: [asdict(o) if isinstance(o, Range) else o for o in v] for k, v in space.options.items()
+    }
+    share = cluster.share(min(space.size, settings.trials or math.inf))
 
-    def trial_of(candidate: Candidate) -> Trial:
-        parent = screening.parents[candidate.parent]
-        stage = parent.next_stage(recipe.finetune, cut=screening.plan[candidate])
-        return journal.recall(Trial(name=candidate.name, stage=stage, candidate=candidate))
+    stop = partial(reason_to_stop, sweep=sweep, recipe=recipe)
+    while True:
+        searcher = PruningSearch(
+            sweep, space, recipe, partial(cluster.capacity, share), new_database(sweep)
+        )
+        if searcher.open_point():
+            run_trials(work, searcher, share, logger, stop, deadline)
+        crowded = [trial for trial in sweep.trials if trial.reason.startswith(OUT_OF_MEMORY)]
+        if not (crowded and 0 < share.gpus < 1):
+            break
+        say("Trials that ran out of memory on a share of a GPU run again on a whole one.")
+        share = Share(share.cpus, 1)
+        for trial in crowded:
+            trial.state, trial.reason = "waiting", ""
+    reason = OUT_OF_TIME if is_past(deadline) else "its parent failed"
+    if unfinished := [trial for trial in sweep.trials if trial.state in ("waiting", "running")]:
+        for trial in unfinished:
+            logger.end(trial, "stopped" if reason == OUT_OF_TIME else "failed", reason)
+        open_study(sweep, new_database(sweep))
 
-    if options and (recipe.finetune.epochs or not recipe.search.screens):
-        earlier = [c for c in journal.earlier_candidates() if c in options]
-        earlier = [c for c in earlier if all(trial.candidate != c for trial in trials)]
-        trials += map(trial_of, earlier[: max(0, count - len(trials))])
-        chooser = Chooser(options, recipe.best, screening.dense.metrics, recipe.finetune.seed)
-        proposals = chooser.proposals(trials, count, trial_of)
-        shop.run(proposals, min(count, len(options)), recipe.search.early_stopping)
-    for trial in trials:
-        screen = screening.screened.get(trial.candidate) if trial.candidate else None
-        if trial.output and screen and "latency_ms" in screen.metrics:
-            journal.log_final(trial, {"latency_ms": screen.metrics["latency_ms"]})
+
+def _profile(sweep: Sweep, given: Profile | None) -> Profile | None:
+    """A sweep keeps the profile that it began with, whichever machine it goes on from."""
+    goal = sweep.goal
+    if not (goal.is_timed or given):
+        return None
+    if not sweep.profile:
+        sweep.profile = asdict(
+            given or local_profile(goal.runtime, goal.shipped_precision, goal.threads)
+        )
+        # Times taken here say little about another device.
+        if given and given.device != device_name(goal.runtime) and goal.objective == "latency":
+            sweep.cost = "predicted_ms"
+    return Profile(**sweep.profile)
+
+
+def _train_dense(context: Context, cluster: Cluster, logger: RunLogger) -> Trial:
+    """If dense settings are searched, several models are trained and the most accurate is kept."""
+    sweep, recipe = logger.sweep, context.recipe
+    work, workers = partial(dense_trial, context), recipe.resources.dense_gpus or 1
+    own = {
+        "sp": 1.0,
+        "sr": 0.0,
+        "drop": NOTHING,
+        "activation": "same",
+        "imgsz": context.space.imgsz,
+    }
+
+    def config(name: str, point: dict) -> dict:
+        trial = sweep.begin(name, "dense", own | point)
+        return {} if trial.weights else trial.settings | {"name": name, "start": sweep.starts[0]}
+
+    chosen = {}
+    if searched := {k: v for k, v in recipe.search.settings.items() if k.startswith("dense.")}:
+        rng, count = (
+            random.Random(recipe.dense.seed),
+            max(FEWEST_TRIALS, cluster.capacity(cluster.share(math.inf))),
+        )
+        points = itertools.chain.from_iterable(Space(searched).points(rng) for _ in range(count))
+        named = {
+            f"dense{suffix_of(point, 'dense.')}": point for point in itertools.islice(points, count)
+        }
+        configs = [each for name, point in named.items() if (each := config(name, point))]
+        run_trials(work, configs, cluster.share(len(named)), logger)
+        if finished := [trial for trial in sweep.trials if trial.name in named and trial.weights]:
+            chosen, workers = max(finished, key=accuracy).settings, 1
+    if todo := config("dense", chosen):
+        if not recipe.dense.epochs:  # Scoring a trained model takes less than starting a worker.
+            with on_cpu():
+                work(todo, logger.record)
+        elif workers == 1 or not cluster.train_in_parallel(
+            partial(work, todo), workers, logger.record
+        ):
+            run_trials(work, [todo], cluster.share(1), logger)
+    dense = sweep.begin("dense", "dense", own)
+    if not dense.weights:
+        raise CalfnetError(f"dense training failed: {dense.reason}")
+    return dense

@@ -1,74 +1,56 @@
 """A sweep's settings. `loading` reads them from a recipe's file and the command line."""
 
-import itertools
 import math
-import re
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any, Literal
 
 from calfnet.errors import CalfnetError, check_ranges
-from calfnet.pruning.settings import NOTHING, Cut, Method, Runtime, Scope, parts_of
+from calfnet.evaluation.margins import Margins
+from calfnet.pruning.settings import NOTHING, Activation, Cut, Method, Runtime, Scope, parts_of
 from calfnet.training.settings import Training
 
-# As `data`, this stands for the generated pen.
-DEMO_DATA = "synthetic:pen"
-# Each run of sparsity training is this many times as long as the one before.
-GROWTH = 3
+STAGES = ("dense", "sparse", "finetune")
+# By default, this many trials are fine-tuned for each that the cluster runs at once.
+TRIALS_A_SLOT, FEWEST_TRIALS = 3, 6
 
 
-class Candidate(NamedTuple):
-    """One point of the search."""
+@dataclass(frozen=True)
+class Range:
+    """All values from `low` to `high`, on a log scale unless `low` is 0. It is written 2..20."""
 
-    sp: float
-    sr: float
-    method: Method
-    drop: str = NOTHING
-    imgsz: int = 0
-    """At 0, the dense model's."""
+    low: float
+    high: float
 
-    @property
-    def name(self) -> str:
-        return f"{self.method}-sp{self.sp:g}-sr{self.sr:g}{self.parent.shape}"
+    def __post_init__(self) -> None:
+        if not 0 <= self.low < self.high < math.inf:
+            raise CalfnetError(f"the range {self} must rise, from 0 or more.")
 
-    @property
-    def parent(self) -> "Parent":
-        return Parent(self.sr, self.sr > 0 and self.method == "depgraph", self.drop, self.imgsz)
+    def __str__(self) -> str:
+        return f"{self.low:g}..{self.high:g}"
 
 
-class Parent(NamedTuple):
-    """The model that a candidate is cut from: the dense one, changed so and trained on."""
-
-    sr: float
-    grouped: bool
-    """Whether it trains with DepGraph's group penalty rather than L1 on BatchNorm scales."""
-    drop: str = NOTHING
-    imgsz: int = 0
-
-    @property
-    def shape(self) -> str:
-        return f"-no-{self.drop}" * (self.drop != NOTHING) + f"-{self.imgsz}px" * bool(self.imgsz)
-
-    @property
-    def name(self) -> str:
-        return f"sparse-sr{self.sr:g}" + "-grouped" * self.grouped + self.shape
-
-
-DENSE = Parent(0, False)
+def ends(options: Iterable[Any]) -> list[Any]:
+    """The values among `options`, with both ends of each range."""
+    return [end for o in options for end in ((o.low, o.high) if isinstance(o, Range) else [o])]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """The values that Optuna chooses among, and how each candidate is cut."""
+    """What Optuna chooses among, and how each trial is cut."""
 
-    sp: tuple[float, ...] = (2, 3, 4.5, 6.5, 9, 13)
-    """By default, those of these that the model can reach."""
-    sr: tuple[float, ...]
+    sp: tuple[float | Range, ...]
+    sr: tuple[float | Range, ...]
     method: tuple[Method, ...]
-    trials: int
-    """How many candidates are fine-tuned, at most."""
     drop: tuple[str, ...] = (NOTHING,)
+    activation: tuple[Activation | Literal["same"], ...] = ("same",)
     imgsz: tuple[int, ...] = ()
     """Input sizes to try beside the dense model's."""
+    settings: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """The training settings that were given a list or a range, such as finetune.learning_rate."""
+    trials: int | None = None
+    """How many are fine-tuned, at most. By default, it grows with the cluster."""
     scope: Scope = Cut.scope
     scope_of: dict[Method, Scope] = field(default_factory=dict)
     """Methods whose scope is not `scope`."""
@@ -77,38 +59,33 @@ class Search:
     min_width: int = Cut.min_width
     refit: bool = Cut.refit
     screen: bool = True
-    """Score every candidate by its cut and refit, and fine-tune only those that could win."""
+    """Judge trials and sparsity training by a cut and refit alone, before any fine-tuning."""
     first_epochs: int = 10
-    """With screening, the first length of sparsity training. It grows up to `sparse.epochs`."""
+    """With screening, when sparsity training is first judged. It then doubles while it gains."""
     early_stopping: bool = True
-    """Stop trials that fall behind others of like cost."""
+    """Stop trials that cannot win."""
 
     def __post_init__(self) -> None:
-        check_ranges(self, 1, math.inf, "trials", "first_epochs")
-        if not self.candidates():
-            raise CalfnetError(
-                "search.sp, search.sr, search.method and search.drop each need a value."
-            )
-        for candidate in self.candidates():
-            check_ranges(candidate, 0, 1, "sr")
-            check_ranges(candidate, 64, 4096, *["imgsz"] * bool(candidate.imgsz))
-            parts_of(candidate.drop)
-            self.cut(candidate)
+        check_ranges(self, 1, math.inf, "first_epochs", *["trials"] * (self.trials is not None))
+        if not all((self.sp, self.sr, self.method, self.drop, self.activation)):
+            raise CalfnetError("search.sp, .sr, .method, .drop and .activation each need a value.")
+        for name, least, most in (("sp", 1, math.inf), ("sr", 0, 1), ("imgsz", 64, 4096)):
+            for value in ends(getattr(self, name)):
+                check_ranges(SimpleNamespace(**{name: value}), least, most, name)
+        for drop in self.drop:
+            parts_of(drop)
+        self.cut(1, self.method[0])
 
     @property
     def screens(self) -> bool:
         """A cut that is not refitted scores near zero, whatever its promise."""
         return self.screen and self.refit
 
-    def candidates(self) -> list[Candidate]:
-        points = itertools.product(self.sp, self.sr, self.method, self.drop, {0, *self.imgsz})
-        return sorted({Candidate(*point) for point in points})
-
-    def cut(self, candidate: Candidate) -> Cut:
+    def cut(self, sp: float, method: Method) -> Cut:
         return Cut(
-            sp=candidate.sp,
-            method=candidate.method,
-            scope=self.scope_of.get(candidate.method, self.scope),
+            sp=sp,
+            method=method,
+            scope=self.scope_of.get(method, self.scope),
             round=Cut.round if self.round is None else self.round,
             min_width=self.min_width,
             refit=self.refit,
@@ -116,35 +93,33 @@ class Search:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Goal:
-    """What is minimised, the budgets, and how far below the dense parent a qualifier may score."""
+class Goal(Margins):
+    """What is minimised, the budgets, and how far below the dense model a qualifier may score."""
 
     objective: Literal["latency", "gflops"] = "latency"
     runtime: Runtime = "onnx"
+    precision: Literal["fp32", "int8"] | None = None
+    """By default INT8, where the runtime has it and latency counts, unless no model survives it."""
     threads: int | None = None
     """What models are timed with. By default, every core."""
+    profile: str | None = None
+    """A file of what layers cost on the target device. By default, this machine is measured."""
     max_latency_ms: float | None = None
     max_gflops: float | None = None
-    max_drop: float = 0.01
-    """Of validation mAP50. mAP50-95 may fall twice as far."""
-    max_class_drop: float = 0.10
-    max_slice_drop: float = 0.03
-    min_slice_images: int = 50
-    """Smaller slices are too noisy to judge."""
 
     def __post_init__(self) -> None:
-        check_ranges(self, 0, 1, "max_drop", "max_class_drop", "max_slice_drop")
+        super().__post_init__()
         limits = ("threads", "max_latency_ms", "max_gflops")
         check_ranges(self, 1e-3, math.inf, *(n for n in limits if getattr(self, n) is not None))
 
     @property
-    def cost(self) -> str:
-        """The metric that is minimised."""
-        return "latency_ms" if self.objective == "latency" else "gflops"
-
-    @property
     def is_timed(self) -> bool:
         return self.objective == "latency" or bool(self.max_latency_ms)
+
+    @property
+    def shipped_precision(self) -> str:
+        has_int8 = self.is_timed and self.runtime in ("onnx", "openvino")
+        return self.precision or ("int8" if has_int8 else "fp32")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,14 +140,14 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """What each trial asks Ray for. They are no part of a stage's key."""
+    """What each trial asks Ray for."""
 
     gpus: float | None = None
     """By default, the share of a GPU that a trial is measured to need, if there are GPUs."""
     cpus: int | None = None
     """By default, a node's cores divided among the trials that it runs at once."""
     dense_gpus: int | None = None
-    """How many free GPUs may share the dense stage. By default, as many as make it faster."""
+    """How many free GPUs may share the dense stage. By default, one."""
     checkpoint_seconds: float = 60
 
     def __post_init__(self) -> None:
@@ -206,16 +181,24 @@ class Recipe:
     max_minutes: float | None = None
     """Past this, trials other than the dense one are stopped, and the best so far is chosen."""
 
-    @property
-    def sparse_lengths(self) -> list[int]:
-        """The epochs of sparsity training to try, in turn. With screening, they grow to a cap."""
-        cap = self.sparse.epochs
-        lengths = [min(self.search.first_epochs, cap) if self.search.screens else cap]
-        while lengths[-1] < cap:
-            lengths.append(min(GROWTH * lengths[-1], cap))
-        return lengths
-
     def __post_init__(self) -> None:
         check_ranges(self, 1e-3, math.inf, *["max_minutes"] * (self.max_minutes is not None))
-        if self.task and not re.fullmatch(r"[\w.-]{1,200}", self.task):
-            raise CalfnetError(f"task is {self.task!r}, but takes letters, digits, - _ and . only.")
+
+    def training(self, stage: str, point: dict[str, Any]) -> Training:
+        """A stage's settings, with a trial's values for those that are searched."""
+        settings = getattr(self, stage)
+        for key, value in point.items():
+            if key.startswith(f"{stage}.augmentation."):
+                changed = replace(settings.augmentation, **{key.split(".")[2]: value})
+                settings = replace(settings, augmentation=changed)
+            elif key.startswith(f"{stage}."):
+                settings = replace(settings, **{key.split(".")[1]: value})
+        return settings
+
+    def sparse_lengths(self, point: dict[str, Any]) -> list[int]:
+        """The epochs after which sparsity training is judged, and may end."""
+        cap = self.training("sparse", point).epochs
+        lengths = [min(self.search.first_epochs, cap) if self.search.screens else cap]
+        while point["sr"] and lengths[-1] < cap:
+            lengths.append(min(2 * lengths[-1], cap))
+        return lengths

@@ -8,30 +8,31 @@ import numpy as np
 
 from calfnet.data.dataset import Dataset
 from calfnet.data.images import read_image
+from calfnet.evaluation.margins import class_keys
 from calfnet.evaluation.pages import Mark, chart, embedded, photo, render
 from calfnet.evaluation.predictor import detect, torch_predictor
 from calfnet.models.detector import Detector
-from calfnet.models.weights import widths_of
+from calfnet.models.weights import load_detector, widths_of
 from calfnet.pruning.layers import scale_names
-from calfnet.sweep.ranking import accuracy, shortfalls
+from calfnet.sweep.cache import StageCache
 from calfnet.sweep.recipe import Goal
-from calfnet.sweep.result import Sweep
-from calfnet.sweep.shelf import Shelf
-from calfnet.sweep.trial import Trial
+from calfnet.sweep.records import Sweep, Trial
+from calfnet.sweep.selection import shortfall
+from calfnet.sweep.study import importances
 
-SAMPLES = 6
+SAMPLES, LABELS = 6, 8
 
 
-def report_page(sweep: Sweep, dataset: Dataset, shelf: Shelf) -> str:
+def report_page(sweep: Sweep, dataset: Dataset, cache: StageCache) -> str:
     """With no qualifier, the nearest miss is examined."""
     dense, *pruned = sweep.finalists
-    shown = sweep.best or max(pruned, key=accuracy, default=None)
+    shown = sweep.best or min(pruned, key=lambda t: shortfall(t.metrics, sweep), default=None)
     details = {}
     if shown:
-        detector = shelf.detector(shown.weights)
+        detector = load_detector(cache.weights(shown.weights))
         details = {
             "parts": _parts(shown, dense, sweep.goal, dataset),
-            "channels": _channels(shelf.detector(dense.weights), detector),
+            "channels": _channels(load_detector(cache.weights(dense.weights)), detector),
             "samples": _samples(detector, shown.metrics["val_threshold"], dataset),
         }
     return render(
@@ -43,7 +44,8 @@ def report_page(sweep: Sweep, dataset: Dataset, shelf: Shelf) -> str:
         best=sweep.best,
         shown=shown,
         front=_front(sweep.finalists, sweep.best, sweep.goal),
-        grid=_grid(sweep.trials),
+        searched=_searched(sweep),
+        importances=importances(sweep),
         **details,
     )
 
@@ -55,7 +57,7 @@ def _front(finalists: Sequence[Trial], best: Trial | None, goal: Goal) -> str:
     for trial in finalists:
         point = trial.metrics["latency_ms"], 100 * trial.metrics["val_map50"]
         axes.plot(*point, "o", color="tab:green" if trial is best else "tab:blue")
-        text = f"sp {trial.candidate.sp:.3g}" if trial.candidate else "dense"
+        text = "dense" if trial.kind == "dense" else f"sp {trial.settings['sp']:.3g}"
         axes.annotate(text, point, (0, 6), textcoords="offset points", ha="center", size=8)
     axes.margins(0.18)
     axes.set_xlim(left=0)
@@ -63,21 +65,18 @@ def _front(finalists: Sequence[Trial], best: Trial | None, goal: Goal) -> str:
     return embedded(axes)
 
 
-def _grid(trials: Sequence[Trial]) -> str:
-    axes = chart("sp", "sr")
-    points = [(trial.candidate, trial) for trial in trials if trial.candidate]
-    speedups, rates = (sorted({point[axis] for point, _ in points}) for axis in (0, 1))
-    scores = np.full((len(rates), len(speedups)), np.nan)
-    for (sp, sr, *_), trial in points:
-        if trial.output:
-            cell = rates.index(sr), speedups.index(sp)
-            scores[cell] = np.fmax(scores[cell], 100 * trial.metrics["val_map50"])
-    if points:
-        axes.imshow(scores, "Greens", aspect="auto", origin="lower", alpha=0.55)
-    for row, column in np.argwhere(np.isfinite(scores)):
-        axes.text(column, row, f"{scores[row, column]:.1f}", ha="center", va="center", size=9)
-    axes.set_xticks(range(len(speedups)), [f"{sp:.3g}" for sp in speedups])
-    axes.set_yticks(range(len(rates)), [f"{sr:g}" for sr in rates])
+def _searched(sweep: Sweep) -> str:
+    axes = chart("sp", "validation mAP50")
+    scored = [trial for trial in sweep.pruned if "val_map50" in trial.metrics]
+    for label, marker, finished in (("finished", "o", True), ("stopped early", "x", False)):
+        trials = [trial for trial in scored if bool(trial.weights) == finished]
+        points = [(t.settings["sp"], 100 * t.metrics["val_map50"]) for t in trials]
+        axes.plot(*np.reshape(points, (-1, 2)).T, marker, label=label)
+        for trial, point in zip(trials[:LABELS], points, strict=False):
+            text = f"sr {trial.settings['sr']:g}"
+            axes.annotate(text, point, (0, 6), textcoords="offset points", ha="center", size=7)
+    axes.margins(0.18)
+    axes.legend(frameon=False, fontsize=8)
     return embedded(axes)
 
 
@@ -86,18 +85,18 @@ def _parts(trial: Trial, dense: Trial, goal: Goal, dataset: Dataset) -> list[dic
     parts = {"val_map50": ("all", len(images))}
     for label, name in enumerate(dataset.classes):
         count = sum(any(box.label == label for box in sample.boxes) for sample in images)
-        parts[f"val_map50/class/{label}"] = (name, count)
+        parts[f"val_map50/class/{class_keys(dataset.classes)[name]}"] = (name, count)
     for key, value in dense.metrics.items():
         if key.startswith("val_images/"):
             parts[key.replace("images", "map50", 1)] = (key.partition("/")[2], int(value))
-    misses = shortfalls(trial.metrics, dense.metrics, goal)
+    floors = goal.floors(dense.metrics)
     return [
         {
             "name": name,
             "images": count,
             "dense": dense.metrics[key],
             "pruned": trial.metrics[key],
-            "misses": key in misses,
+            "floor": floors.get(key),
         }
         for key, (name, count) in parts.items()
         if key in dense.metrics

@@ -1,106 +1,295 @@
-"""Optuna's choice of the next candidate to fine-tune."""
+"""The search: what Optuna may draw next, what it is told, and when a trial is stopped."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.trial import TrialState, create_trial
+from optuna.samplers import BaseSampler, TPESampler
+from ray.tune.search import Searcher
+from ray.tune.search.optuna import OptunaSearch
 
-from calfnet.sweep.ranking import accuracy, best_of, shortfalls
-from calfnet.sweep.recipe import Candidate, Goal
-from calfnet.sweep.trial import Trial
-from calfnet.training.loop import Metrics
+from calfnet.sweep.recipe import FEWEST_TRIALS, TRIALS_A_SLOT, Range, Recipe
+from calfnet.sweep.records import Point, Sweep, Trial
+from calfnet.sweep.selection import TIES, accuracy, best_of, shortfall
+from calfnet.sweep.space import SP_STEP, Space, between, parent_settings
+from calfnet.sweep.study import cost_name, objective, open_study
 
-# The objective is the log of the speed, less this for each unit that a model misses a margin by.
-SHORTFALL_WEIGHT = 50
-# Fine-tuning is expected to win back this much of what a screened candidate lacks.
-RECOVERABLE = 0.03
-RANDOM_TRIALS = 4
-DRAWS = 10
+# Those that end at their refit cost little, so this many may be drawn for each that is fine-tuned.
+DRAWS_A_TRIAL = 3
+PROPOSALS, RANDOM_TRIALS = 10, 2
+# With no trial on one side of the edge, it is sought within this factor of sp. A miss is expected
+# to shrink by this much as the log of sp falls by 1.
+WIDEST_GAP, LOSS_A_LOG_SP = 2.5, 0.05
+# Scores are noisy, so sp may go this far past a narrow miss.
+PAST_A_MISS = 1.25
+# How often a search with nothing to draw looks whether the cluster has grown.
+RECHECK_SECONDS = 5
+# A refitted cut with less than this share of the dense accuracy is no better than a new network.
+WRECKED = 0.1
+CANNOT_QUALIFY = "it cannot qualify"
 
 
-class Chooser:
-    """Proposes candidates from their screening and the trials so far, and none of them twice.
-
-    The study is rebuilt from those for each proposal, so a resumed sweep has its history.
-    """
+class PruningSearch(OptunaSearch):
+    """Draws a trial whenever a worker is free, from all results so far."""
 
     def __init__(
-        self, screened: Mapping[Candidate, Trial | None], goal: Goal, dense: Metrics, seed: int
+        self,
+        sweep: Sweep,
+        space: Space,
+        recipe: Recipe,
+        slots: Callable[[], int],
+        storage: optuna.storages.BaseStorage,
+        sampler: BaseSampler | None = None,
     ) -> None:
-        """`screened` holds all candidates, each with its timed screening if it had one."""
-        self.candidates, self.goal, self.dense, self.seed = sorted(screened), goal, dense, seed
-        self.screened = {candidate: trial for candidate, trial in screened.items() if trial}
-        # Numbers are searched by their place in order, so that neighbours inform each other.
-        columns = zip(Candidate._fields, zip(*self.candidates, strict=True), strict=False)
-        self.values: dict[str, list[Any]] = {name: sorted(set(each)) for name, each in columns}
-        self.space: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(range(len(values)))
-            if isinstance(values[0], str)
-            else IntDistribution(0, len(values) - 1)
-            for name, values in self.values.items()
-        }
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-
-    def proposals(
-        self, trials: list[Trial], count: int, make: Callable[[Candidate], Trial]
-    ) -> Iterator[Trial]:
-        """Yield `trials`, then add and yield new ones, each chosen when it is asked for."""
-        yield from list(trials)
-        while len(trials) < count and (untried := self._worth_trying(trials)):
-            trials.append(make(self._next(trials, untried)))
-            yield trials[-1]
-
-    def _worth_trying(self, trials: Sequence[Trial]) -> list[Candidate]:
-        """A screened candidate must beat a qualifier's cost, and a failure's screening."""
-        tried = {trial.candidate: trial for trial in trials if trial.candidate}
-        untried = [candidate for candidate in self.candidates if candidate not in tried]
-        if not self.screened:
-            return untried
-        for candidate, trial in tried.items():
-            if not (trial.output and candidate in self.screened):
-                continue
-            if not (miss := self._miss(trial)):
-                untried = [c for c in untried if self._cost(c) < self._cost(candidate)]
-            elif miss > self.goal.max_drop:
-                floor = accuracy(self.screened[candidate])
-                untried = [c for c in untried if accuracy(self.screened[c]) > floor]
-        return untried
-
-    def _next(self, trials: Sequence[Trial], untried: Sequence[Candidate]) -> Candidate:
-        if not trials:
-            # The safest cut comes first, so that a short search has its likeliest qualifier.
-            screens = list(self.screened.values())
-            safest = best_of(screens, self.dense, self.goal) or max(
-                screens, key=accuracy, default=None
-            )
-            return (safest and safest.candidate) or untried[0]
-        sampler = optuna.samplers.TPESampler(
-            n_startup_trials=RANDOM_TRIALS, seed=self.seed + len(trials)
+        self.sweep, self.space, self.recipe, self.slots = sweep, space, recipe, slots
+        self.rng, self.names = random.Random(seed := recipe.finetune.seed), dict[str, str]()
+        self.opening = [] if sweep.pruned else self._opening_points()
+        self.capacity = slots()
+        self.looked: tuple[float, list[Any]] = (0, [])
+        sampler = sampler or TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
+        self.sampler = _Narrowed(sampler, space, self._first_open)
+        open_study(sweep, storage)
+        super().__init__(
+            self._define, "objective", "min", None, self.sampler, sweep.name, storage=storage
         )
-        study = optuna.create_study(sampler=sampler, direction="maximize")
-        ended = {t.candidate: t for t in trials if t.candidate and t.state != "waiting"}
-        study.add_trials(self._as_optuna(*pair) for pair in (self.screened | ended).items())
-        for _ in range(DRAWS):
-            point = study.ask(self.space).params
-            wanted = Candidate(**{name: self.values[name][index] for name, index in point.items()})
-            if wanted in untried:
-                return wanted
-        return min(untried, key=lambda candidate: abs(math.log(candidate.sp / wanted.sp)))
 
-    def _as_optuna(self, candidate: Candidate, trial: Trial) -> optuna.trial.FrozenTrial:
-        params = {name: self.values[name].index(each) for name, each in candidate._asdict().items()}
-        if not trial.output:
-            return create_trial(state=TrialState.PRUNED, params=params, distributions=self.space)
-        miss = max(0, self._miss(trial) - RECOVERABLE * (trial.stage.kind == "screened"))
-        value = -math.log(self._cost(candidate)) - SHORTFALL_WEIGHT * miss
-        return create_trial(value=value, params=params, distributions=self.space)
+    def suggest(self, trial_id: str) -> Any:
+        states = [trial.state for trial in self.sweep.trials]
+        if self.looked[1] == states and time.monotonic() < self.looked[0] + RECHECK_SECONDS:
+            return None
+        self.capacity = self.slots()
+        running = sum(trial.state == "running" for trial in self.sweep.pruned)
+        if running >= self.capacity or not (point := self.open_point()):
+            self.looked = time.monotonic(), states
+            return None if running else Searcher.FINISHED
+        self.sampler.fallback, self.sampler.is_fixed = point, self.is_fixed
+        super().suggest(trial_id)
+        point, self.opening = self.sampler.point, self.opening[1:]
+        parent = self.sweep.begin(self.space.parent(point), "sparse", parent_settings(point))
+        self.names[trial_id] = self.sweep.begin(
+            self.space.name(point), "pruned", point, parent.name
+        ).name
+        return point | {"name": self.names[trial_id], "parent_weights": parent.weights}
 
-    def _miss(self, trial: Trial) -> float:
-        return max(shortfalls(trial.metrics, self.dense, self.goal).values(), default=0)
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        trial, event = self._trial(trial_id), result["event"]
+        for scores in (e for e in event.epochs if event.trial == trial.name and "val_map50" in e):
+            if scores["epoch"] not in dict(trial.curve):
+                value = objective(
+                    {**trial.metrics, **scores} if scores["epoch"] else scores, self.sweep
+                )
+                super().on_trial_result(
+                    trial_id, {"objective": value, "training_iteration": int(scores["epoch"])}
+                )
 
-    def _cost(self, candidate: Candidate) -> float:
-        screen = self.screened.get(candidate)
-        return screen.metrics[self.goal.cost] if screen else 1 / candidate.sp
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """Optuna would take a stopped trial's last score for a final one."""
+        trial = self._trial(trial_id)
+        value = {"objective": objective(trial.metrics, self.sweep)} if trial.weights else None
+        super().on_trial_complete(trial_id, value, error or trial.state == "failed")
+
+    def save(self, checkpoint_path: str) -> None:
+        """A sweep resumes from its record in the store, and not from Tune's snapshot."""
+        open(checkpoint_path, "wb").close()  # noqa: PTH123
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return str, ()
+
+    def _define(self, trial: Any) -> None:
+        """The sampler has chosen the whole point. Optuna records each value as it is asked for."""
+        trial.relative_params  # noqa: B018
+        for name in self.space.params(self.sampler.point):
+            known = vars(self.space.distributions[name])
+            if "choices" in known:
+                trial.suggest_categorical(name, known["choices"])
+            else:
+                suggest = (
+                    trial.suggest_int if isinstance(known["low"], int) else trial.suggest_float
+                )
+                suggest(name, known["low"], known["high"], log=known["log"])
+        trial.set_user_attr("name", self.space.name(self.sampler.point))
+
+    def _trial(self, trial_id: str) -> Trial:
+        return next(trial for trial in self.sweep.trials if trial.name == self.names[trial_id])
+
+    @property
+    def limit(self) -> int:
+        return self.recipe.search.trials or max(FEWEST_TRIALS, TRIALS_A_SLOT * self.capacity)
+
+    def _opening_points(self) -> list[Point]:
+        """The most reduced shape, with each option for sr. Short of time, no parent goes first."""
+        options = self.space.options
+        first = {name: between(each[0], 0.5, name) for name, each in options.items()}
+        first["sp"] = between(sorted(options["sp"], key=str)[len(options["sp"]) // 2], 0.6, "sp")
+        reduced = first | {name: options[name][-1] for name in ("drop", "activation")}
+        rates = [between(option, 0.5, "sr") for option in options["sr"][:2]]
+        return [*[first] * bool(self.recipe.max_minutes), *(reduced | {"sr": sr} for sr in rates)]
+
+    def open_point(self) -> Point | None:
+        """An unfinished trial's point, an opening one, or else one that Optuna may improve on."""
+        self.is_fixed = True
+        for trial in (trial for trial in self.sweep.pruned if trial.state == "waiting"):
+            parent = self.sweep.trial(self.space.parent(trial.settings))
+            if not parent or parent.state in ("waiting", "finished"):
+                return trial.settings
+        trials = self.sweep.pruned
+        costly = sum(trial.state == "running" or "box_loss" in trial.metrics for trial in trials)
+        if costly >= self.limit or len(trials) >= DRAWS_A_TRIAL * self.limit:
+            return None
+        if point := self._first_open(self.opening):
+            return point
+        self.is_fixed = False
+        return self._first_open(self.space.points(self.rng))
+
+    def _first_open(self, points: Iterable[Point]) -> Point | None:
+        """Those that are open in the middle of the gap go before those at its sides."""
+        feasible, again = itertools.tee(filter(None, map(self._feasible, points)))
+        middle = (each | {"sp": self._near_edge(each, 0.35, 1)} for each in feasible)
+        sides = (each | {"sp": self._near_edge(each, 0, PAST_A_MISS)} for each in again)
+        return next(filter(self._is_open, itertools.chain(middle, sides)), None)
+
+    def _feasible(self, point: Point) -> Point | None:
+        """The nearest point that has a parent and is in reach."""
+        if point["method"] != "reconstruction" and "same" in self.space.options["activation"]:
+            point = point | {"activation": "same"}  # The papers' methods change no activation.
+        near = self._with_parent(point)
+        return near and near | {"sp": min(point["sp"], self.space.top_sp(near))}
+
+    def _near_edge(self, point: Point, inset: float, beyond: float) -> float:
+        """Its sp, kept to the gap between the trials that qualify and that miss.
+
+        Accuracy falls as sp rises, so that is where the winner is. Trials from the same parent say
+        most about it, and else those of the same shape, and else all.
+        """
+        space, finished = self.space, [trial for trial in self.sweep.pruned if trial.weights]
+        kin = [trial for trial in finished if space.shape(trial.settings) == space.shape(point)]
+        kin = [trial for trial in kin if trial.parent == space.parent(point)] or kin or finished
+        misses = {trial.settings["sp"]: shortfall(trial.metrics, self.sweep) for trial in kin}
+        if not (misses and self.recipe.search.early_stopping) or self.space.size <= self.limit:
+            return point["sp"]
+        low = max((sp for sp in misses if not misses[sp]), default=0)
+        high = min((sp for sp in misses if sp > low), default=WIDEST_GAP * low)
+        low = low or high / min(WIDEST_GAP**2, 1.3 * math.exp(2 * misses[high] / LOSS_A_LOG_SP))
+        least, most = (low * (high / low) ** share for share in (inset, 1 - inset))
+        return space.nearest_sp(point, min(max(point["sp"], least), most * beyond))
+
+    def _is_open(self, point: Point) -> bool:
+        if not point["sp"] or self.sweep.trial(self.space.name(point)):
+            return False
+        return self.space.size <= self.limit or self._may_win(point)
+
+    def _with_parent(self, point: Point) -> Point | None:
+        name, options = self.space.parent(point), self.space.options
+        parents = [trial for trial in self.sweep.trials if trial.kind == "sparse"]
+        # A parent for each worker, and then a few that Optuna chooses while results come in.
+        results = sum(bool(trial.weights) for trial in self.sweep.pruned)
+        has_room = len(parents) < max(2, self.capacity) + min(results, self.limit // 2) // 4
+        is_listed = not any(
+            isinstance(o, Range) for k in parent_settings(point) for o in options[k]
+        )
+        known = self.sweep.trial(name)
+        if known.state in ("waiting", "finished") if known else has_room or is_listed:
+            return point
+        finished = {
+            t.name: point | parent_settings(t.settings)
+            for t in [self.sweep.dense, *parents]
+            if t.weights
+        }
+        ready = [
+            p for n, p in finished.items() if self.space.holds(p) and self.space.parent(p) == n
+        ]
+        return min(ready, key=lambda other: _distance(point, other), default=None)
+
+    def _may_win(self, point: Point) -> bool:
+        """Not if it is all but a repeat, no faster than the best, or deeper than a clear miss."""
+        space, sweep, cost = self.space, self.sweep, cost_name(self.sweep.goal)
+        narrows, best = self.recipe.search.early_stopping, best_of(sweep.pruned, sweep, cost)
+        for trial in sweep.pruned:
+            other, ratio = trial.settings, point["sp"] / trial.settings["sp"]
+            if space.shape(other) != space.shape(point):
+                continue
+            is_slow = _over_budget(trial, sweep) or (
+                best and trial.metrics.get(cost, 0) * TIES[cost] >= best.metrics[cost]
+            )
+            if narrows and is_slow and ratio < SP_STEP:
+                return False
+            is_same = all(other[key] == point[key] for key in point if key != "sp")
+            if is_same and 1 / SP_STEP < ratio < SP_STEP:
+                return False
+            is_miss = _is_clear_miss(trial, sweep) or trial.reason.startswith(CANNOT_QUALIFY)
+            if narrows and is_same and is_miss and ratio > 1:
+                return False
+        return True
+
+
+class _Narrowed(BaseSampler):
+    """Gives the first of a sampler's proposals that is still open."""
+
+    point: Point
+    fallback: Point
+    is_fixed = False
+
+    def __init__(self, sampler: BaseSampler, space: Space, first_open: Callable[..., Any]) -> None:
+        self.sampler, self.space, self.first_open = sampler, space, first_open
+
+    def infer_relative_search_space(self, study: Any, trial: Any) -> dict[str, Any]:
+        return self.space.distributions
+
+    def sample_relative(self, study: Any, trial: Any, search_space: Any) -> dict[str, Any]:
+        def proposal(_: int) -> Point:
+            draw, open_ = self.sample_independent, search_space.items()
+            return self.space.point(
+                {n: draw(study, trial, n, d) for n, d in open_ if not d.single()}
+            )
+
+        proposals = map(proposal, range(0 if self.is_fixed else PROPOSALS))
+        self.point = self.first_open(proposals) or self.fallback
+        return self.space.params(self.point)
+
+    def sample_independent(self, study: Any, trial: Any, name: str, distribution: Any) -> Any:
+        return self.sampler.sample_independent(study, trial, name, distribution)
+
+
+def reason_to_stop(trial: Trial, sweep: Sweep, recipe: Recipe) -> str:
+    """Why a running trial cannot be the winner, or nothing if it still can."""
+    cost = cost_name(sweep.goal)
+    if not (recipe.search.early_stopping and trial.curve):
+        return ""
+    if (epoch := trial.curve[-1][0]) >= recipe.training("finetune", trial.settings).epochs:
+        return ""
+    if _over_budget(trial, sweep):
+        return f"its predicted {trial.metrics['predicted_ms']:.2f} ms is over the budget"
+    best, own = best_of(sweep.pruned, sweep, cost), trial.metrics[cost]
+    if best and TIES[cost] * best.metrics[cost] < own:
+        return f"{best.name} qualifies and is faster"
+    is_wrecked = accuracy(trial) < WRECKED * accuracy(sweep.dense) and shortfall(
+        trial.metrics, sweep
+    )
+    if is_wrecked and recipe.search.screens:
+        return f"{CANNOT_QUALIFY}: it has under {WRECKED:.0%} of the dense model's accuracy"
+    for other in sweep.pruned if epoch or recipe.search.screens else ():
+        lead = dict(other.curve).get(epoch, -math.inf) - max(dict(trial.curve).values())
+        if lead >= 0 and other.metrics[cost] >= own and _is_clear_miss(other, sweep):
+            return f"{CANNOT_QUALIFY}: {other.name} was ahead at epoch {epoch}, and still missed"
+        if lead > sweep.goal.max_drop and other.metrics[cost] <= own and other.state == "running":
+            return f"{other.name} is faster, and was ahead at epoch {epoch}"
+    return ""
+
+
+def _is_clear_miss(trial: Trial, sweep: Sweep) -> bool:
+    return bool(trial.weights) and shortfall(trial.metrics, sweep) > sweep.goal.max_drop
+
+
+def _over_budget(trial: Trial, sweep: Sweep) -> bool:
+    """By more than a prediction can be wrong."""
+    return trial.metrics.get("predicted_ms", 0) > 1.1 * (sweep.goal.max_latency_ms or math.inf)
+
+
+def _distance(first: Mapping[str, Any], second: Mapping[str, Any]) -> float:
+    """Each setting that differs counts 1, and two positive numbers less, by their ratio."""
+    pairs = [(value, second[key]) for key, value in first.items() if value != second[key]]
+    return sum(1 - min(p) / max(p) if isinstance(p[0], float) else 1 for p in pairs)

@@ -9,13 +9,11 @@ from calfnet.data.dataset import Dataset
 from calfnet.evaluation.accuracy import evaluate
 from calfnet.evaluation.predictor import torch_predictor
 from calfnet.models.detector import Detector
-from calfnet.training.loop import Metrics, fitness, train, validation_metrics
+from calfnet.training.loop import LEAST_FITNESS, Metrics, fitness, train, validation_metrics
 from calfnet.training.settings import Training
 
 # A model does not overfit if it keeps this share of its training images' fitness on validation.
 KEPT_SHARE = 0.9
-# Below this fitness it has learnt too little to tell.
-LEAST_FITNESS = 0.25
 COMPARED_IMAGES = 64
 
 

@@ -3,7 +3,7 @@
 import io
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +16,8 @@ from calfnet.evaluation.predictor import torch_predictor
 from calfnet.hardware import best_device
 from calfnet.models.detector import Detector
 from calfnet.models.pretrained import in_class_order
+from calfnet.models.provenance import trained_on
+from calfnet.training.process_group import from_rank_zero
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, near_zero_share
 from calfnet.training.trainer import Trainer
@@ -23,6 +25,12 @@ from calfnet.training.trainer import Trainer
 CHECKPOINT_VERSION = 1
 # One image is validated for this many trained on, which keeps validation under a tenth of a run.
 TRAINED_PER_VALIDATED = 25
+# With a patience, a run has stopped gaining once its fitness rises by less than this.
+LEAST_GAIN = 0.005
+# It then skips ahead to this many last epochs, with their low learning rate and no mosaic.
+COOLING_EPOCHS = 10
+# Below this fitness, a model has learnt too little to tell anything from.
+LEAST_FITNESS = 0.25
 
 Metrics = dict[str, int | float]
 
@@ -58,31 +66,33 @@ def train(
     detector = in_class_order(detector, dataset.classes)
     if not settings.epochs:
         return detector
-    detector = replace(detector, synthetic=dataset.synthetic)
+    detector = replace(trained_on(detector, dataset), synthetic=dataset.synthetic)
     images, validation = dataset.split("train"), dataset.split("val")
     device = best_device()
     trainer = Trainer(detector, Frames(images, detector.imgsz), settings, device, sparsity)
     interval = math.ceil(TRAINED_PER_VALIDATED * len(validation) / len(images))
-    start, best, best_fitness = 0, detector.copy(), -1.0
+    if settings.patience:
+        interval = min(interval, math.ceil(settings.patience / 3))
+    best, best_fitness = detector.copy(), -1.0
     history: list[Metrics] = []
     if checkpoints and (saved := checkpoints.load()):
         state = torch.load(io.BytesIO(saved), "cpu", weights_only=True)
         if state["format_version"] == CHECKPOINT_VERSION:
             trainer.restore(state["trainer"])
             best.network.load_state_dict(state["best"])
-            start, best_fitness = len(history := state["history"]), state["best_fitness"]
+            history, best_fitness = state["history"], state["best_fitness"]
             for metrics in history:
                 report(metrics)
 
     saved_at = time.monotonic()
-    for epoch in range(start + 1, settings.epochs + 1):
-        began = time.monotonic()
-        metrics = _run_epoch(trainer, epoch)
+    while (place := len(history) + _skipped_epochs(history, settings)) < settings.epochs:
+        began, epoch = time.monotonic(), len(history) + 1
+        metrics = {"epoch": epoch, **_run_epoch(trainer, place)}
         metrics["epoch_seconds"] = time.monotonic() - began
-        left = settings.epochs - epoch
+        left = settings.epochs - place - 1
         if left % interval == 0 and (not left or epoch > interval / 2):
             candidate = trainer.averaged()
-            metrics |= validation_metrics(candidate, dataset)
+            metrics |= from_rank_zero(validation_metrics(candidate, dataset))
             if sparsity or fitness(metrics) >= best_fitness:
                 best, best_fitness = candidate, fitness(metrics)
         history.append(metrics)
@@ -115,10 +125,22 @@ def fitness(metrics: Metrics) -> float:
     return (metrics["val_map50"] + metrics["val_map50_95"]) / 2
 
 
-def _run_epoch(trainer: Trainer, epoch: int) -> Metrics:
+def _skipped_epochs(history: Sequence[Metrics], settings: Training) -> int:
+    """How many epochs of the schedule a run passes over, because it had stopped gaining."""
+    best, gained_at = -1.0, 0.0
+    for metrics in (each for each in history if settings.patience and "val_map50" in each):
+        # A network that has learnt next to nothing yet is slow to start, and not done.
+        if fitness(metrics) > best + LEAST_GAIN or best < LEAST_FITNESS:
+            best, gained_at = max(best, fitness(metrics)), metrics["epoch"]
+        elif metrics["epoch"] - gained_at >= settings.patience:
+            return max(0, settings.epochs - COOLING_EPOCHS - int(metrics["epoch"]))
+    return 0
+
+
+def _run_epoch(trainer: Trainer, place: int) -> Metrics:
     settings = trainer.settings
     try:
-        losses = trainer.run_epoch(epoch - 1)
+        losses = trainer.run_epoch(place)
     except torch.OutOfMemoryError as error:
         raise OutOfMemoryError(
             f"the GPU ran out of memory at batch {settings.batch}. Lower the batch or imgsz, or"
@@ -126,8 +148,7 @@ def _run_epoch(trainer: Trainer, epoch: int) -> Metrics:
         ) from error
     if not math.isfinite(sum(losses)):
         raise CalfnetError(
-            f"training diverged in epoch {epoch}: the loss is {sum(losses)}. Lower the learning"
+            f"training diverged in epoch {place + 1}: the loss is {sum(losses)}. Lower the learning"
             f" rate ({settings.learning_rate}) or the sparsity rate."
         )
-    names = ("epoch", "box_loss", "class_loss", "dfl_loss")
-    return dict(zip(names, (epoch, *losses), strict=True))
+    return dict(zip(("box_loss", "class_loss", "dfl_loss"), losses, strict=True))

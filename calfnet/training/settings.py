@@ -44,6 +44,8 @@ class Training:
     """The same settings serve dense, sparsity and fine-tune runs."""
 
     epochs: int = 100
+    patience: int = 0
+    """After this many epochs with no gain on validation, skip to the last ones. At 0, never."""
     batch: int = 16
     accumulate: int = 1
     """Batches to each optimiser step."""
@@ -64,7 +66,8 @@ class Training:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_ranges(self, 0, math.inf, "epochs", "weight_decay", "warmup_epochs", "seed")
+        check_ranges(self, 0, math.inf, "epochs", "patience", "seed")
+        check_ranges(self, 0, math.inf, "weight_decay", "warmup_epochs")
         check_ranges(self, 2, math.inf, "batch")
         check_ranges(self, 1, math.inf, "accumulate")
         check_ranges(self, 1e-9, math.inf, "learning_rate")

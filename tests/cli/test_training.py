@@ -131,6 +131,6 @@ def test_a_dry_run_gives_the_paper_s_stages_and_starts_nothing(calfnet_home):
         (48, 250),
     ]
     assert not (calfnet_home / "store").exists()
-    most = 100 + 5 * 10 + 4 * (30 + 90 + 270 + 500) + 8 * 30
+    most = 100 + 2 * 500 + 6 * 30
     assert run("sweep", "--recipe", "default", "--dry-run")["epochs"] == most
     assert "Give --data" in run("sweep", "--recipe", "paper")

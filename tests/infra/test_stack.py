@@ -13,7 +13,6 @@ import boto3
 import psutil
 import pytest
 import requests
-import torch
 import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import (
     FAKE_HEAD_NODE_ID,
@@ -23,7 +22,7 @@ from ray.autoscaler._private.fake_multi_node.node_provider import (
 from calfnet.models.weights import save_detector
 from calfnet.store.objects import open_store
 from calfnet.store.tracking import connect_tracking
-from calfnet.sweep.shelf import Shelf
+from calfnet.sweep.cache import StageCache
 from tests.conftest import lacking
 from tests.infra.compose import POSTGRES, ROOT, WORKERS, Stack
 from tests.isolation import OUTSIDE, watching
@@ -33,6 +32,7 @@ pytestmark = pytest.mark.stack
 
 SMALL = ["imgsz=64", "finetune.epochs=1", "search.sp=1.2", "search.sr=0", "search.method=lamp"]
 SMALL += ["search.refit=false", "search.early_stopping=false", "resources.checkpoint_seconds=0"]
+SMALL += ["best.objective=gflops"]
 SMALL += ["best.max_drop=1", "best.max_class_drop=1", "best.max_slice_drop=1", "resources.cpus=1"]
 
 
@@ -108,9 +108,7 @@ def runs_of(name):
 def training(name):
     """The runs of a sweep's cut models that have trained an epoch."""
     runs = runs_of(name).values()
-    return [
-        r for r in runs if "box_loss" in r.data.metrics and r.data.tags["calfnet.kind"] != "dense"
-    ]
+    return [r for r in runs if "box_loss" in r.data.metrics and r.data.params["stage"] != "dense"]
 
 
 def trials_by_node(stack):
@@ -138,12 +136,13 @@ def test_requests_without_credentials_are_refused(stack):
         requests.get(f"http://{OUTSIDE}:8888/buckets/calfnet/")
 
 
-def test_the_doctor_reaches_every_node_and_sees_that_its_gpus_are_not_real(stack):
+def test_the_doctor_reaches_every_node_and_names_its_gpus(stack):
     done = stack.client("ray", "job", "submit", "--", "calfnet", "doctor", "--json")
     checks = json.loads(re.search(r'^\{"ok".*', done.stdout, re.MULTILINE)[0])["checks"]
     assert len({check["where"] for check in checks}) == 4
-    faults = [check["part"] for check in checks if not check["ok"]]
-    assert faults == ([] if torch.cuda.is_available() else ["GPUs", "GPUs"])
+    assert [check for check in checks if not check["ok"]] == []
+    details = {check["detail"] for check in checks if check["part"] == "GPUs"}
+    assert details == {"logical", "none: trials use the CPU"}
 
 
 def test_a_sweep_spreads_over_the_workers_and_is_promoted_from_outside(stack, sweep):
@@ -153,9 +152,9 @@ def test_a_sweep_spreads_over_the_workers_and_is_promoted_from_outside(stack, sw
     job = ["--working-dir", code, "--", "python", "jobs/prune_sweep.py", *options]
     done = stack.client("ray", "job", "submit", *job)
     assert done.returncode == 0, done.stdout
-    team = runs_of("spread")["dense"].data.tags["calfnet.ran_on"].split("; ")
-    assert len(set(team)) == 2
-    assert {run.data.tags["calfnet.ran_on"] for run in training("spread")} == set(team)
+    assert "Training on 2 GPUs" in done.stdout
+    assert "gave up" not in done.stdout
+    assert len({run.data.tags["calfnet.ran_on"] for run in training("spread")}) == 2
     assert all((stack.folder / name / ".calfnet/cache/images").is_dir() for name in WORKERS)
 
     promoted = stack.client("calfnet", "promote", "spread", "--json")
@@ -224,11 +223,13 @@ def test_a_trial_outlives_its_node_its_driver_its_head_and_both_services(stack, 
     runs, (trial,) = runs_of("shaken"), training("shaken")
     assert ids.items() <= {name: run.info.run_id for name, run in runs.items()}.items()
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
-    outputs = map(Shelf(store).output, {key.split("/")[1] for key in store.keys("stages/")})
-    (kept,) = (each.history for each in outputs if each and len(each.history) > epochs)
+    outputs = map(StageCache(store).output, {key.split("/")[1] for key in store.keys("stages/")})
+    (kept,) = (each.history for each in outputs if each and len(each.history) == epochs)
     # An epoch that was computed twice took two different times.
     logged = connect_tracking().client.get_metric_history(trial.info.run_id, "epoch_seconds")
-    repeated = [point.step for point in logged if point.value != kept[point.step]["epoch_seconds"]]
+    repeated = [
+        point.step for point in logged if point.value != kept[point.step - 1]["epoch_seconds"]
+    ]
     print(f"Repeated epochs: {repeated}")
     assert len(repeated) <= 3
     assert {point.step for point in logged} == set(range(1, epochs + 1))

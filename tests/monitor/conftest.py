@@ -1,12 +1,10 @@
 import json
-import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.conftest import lacking
 from tests.monitor.barn import run, write_model
 
 
@@ -45,19 +43,6 @@ def hook():
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         yield server
         server.shutdown()
-
-
-@pytest.fixture
-def page(isolated):
-    """A tab of Chromium with a mouse, on which a script's error fails the test."""
-    from playwright.sync_api import sync_playwright
-
-    chromium, errors = shutil.which("chromium") or lacking("Chromium"), []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-    assert not errors
 
 
 @pytest.fixture

@@ -47,10 +47,13 @@ def sweep(mlflow_database, square_detector, squares, tmp_path):
         tracker = connect_tracking()
         tags = {"kind": "sweep", "task": task, "dataset": import_dataset(open_store(), dataset)}
         parent = tracker.open_run(
-            "calfnet", uuid.uuid4().hex, name, params={"best.max_drop": max_drop}
+            "calfnet",
+            uuid.uuid4().hex,
+            name,
+            params={"best.max_drop": max_drop, "best.max_class_drop": max(0.1, max_drop)},
         )
         path = tmp_path / parent.id / "weights.safetensors"
-        for role, detector in {"dense_run": square_detector, "best_run": best}.items():
+        for role, detector in {"dense": square_detector, "best_run": best}.items():
             if detector:
                 run = tracker.open_run("calfnet", role, role, parent, {"sp": 3})
                 save_detector(detector, path)
@@ -87,7 +90,7 @@ def test_promotions_and_rollbacks_walk_the_champions_history(sweep, square_detec
 def test_a_regression_is_refused_with_its_figures_unless_forced(sweep, square_detector, squares):
     blind = shifted(square_detector, -30)
     sweep("blind", blind)
-    with pytest.raises(CalfnetError, match=r"dense parent.*class/red calf from 0\.9\d+ to 0\.000"):
+    with pytest.raises(CalfnetError, match=r"dense parent.*for red calf 0\.0 against 9\d\.\d"):
         promote()
     assert connect_tracking().client.search_registered_models() == []
     good = sweep("good")
@@ -123,8 +126,41 @@ def test_a_champion_is_not_replaced_by_other_classes_or_on_images_it_saw(
         squares, samples=tuple(replace(s, split=swap[s.split]) for s in squares.samples)
     )
     sweep("leaky", shifted(square_detector, 1e-3), swapped)
-    with pytest.raises(CalfnetError, match="trained on all of its validation recordings"):
+    with pytest.raises(
+        CalfnetError, match=r"cannot be compared with the champion.*trained on them"
+    ):
         promote()
+
+
+def test_a_weights_file_is_promoted_under_the_same_guard(sweep, square_detector, squares, tmp_path):
+    def promoted(detector, *options):
+        save_detector(detector, path := tmp_path / "mine.safetensors")
+        words = ["promote", str(path), "--data", import_dataset(open_store(), squares), *options]
+        return CliRunner().invoke(main, [*words, "--task", "pens"], catch_exceptions=False).output
+
+    assert "calfnet-pens@champion is version 1" in promoted(square_detector)
+    assert "scores below the champion, version 1" in promoted(shifted(square_detector, -30))
+    assert "is version 2" in promoted(shifted(square_detector, 1e-3))
+    assert champion("calfnet-pens") == (tmp_path / "mine.safetensors").read_bytes()
+    assert len(connect_tracking().client.get_model_version("calfnet-pens", "2").tags) < 15
+
+
+def test_a_champion_of_another_tool_blocks_neither_promotion_nor_rollback(
+    sweep, square_detector, tmp_path
+):
+    sweep("first")
+    promote()
+    client = connect_tracking().client
+    (tmp_path / "foreign").mkdir()
+    client.create_model_version(TASK, (tmp_path / "foreign").as_uri())
+    client.set_registered_model_alias(TASK, "champion", "2")
+    assert rollback() == (TASK, 1)
+    client.set_registered_model_alias(TASK, "champion", "2")
+    sweep("second", shifted(square_detector, 1e-3))
+    with pytest.raises(CalfnetError, match=r"version 2 .* is no model of calfnet's.*--force"):
+        promote()
+    assert promote(force=True) == (TASK, 3)
+    assert [rollback().version, rollback().version] == [2, 1]
 
 
 def test_what_is_absent_is_named(sweep):

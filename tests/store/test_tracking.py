@@ -91,6 +91,23 @@ def test_a_refused_record_is_reported_and_holds_nothing_up(tracker, experiment, 
     assert tracker.client.get_run(run.id).data.metrics == {"map50": 1}
 
 
+def test_a_record_that_never_goes_in_blocks_no_other_and_is_offered_again(
+    tracker, experiment, monkeypatch, capsys
+):
+    run = tracker.open_run(experiment, "key", "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(tracker.client, "log_inputs", lambda *_: 1 / 0)
+        run.log_dataset("barn", "0123")
+        run.log_metrics({"map50": 1})
+        assert "kept aside" in capsys.readouterr().err
+        assert tracker.outbox.wait(0)
+        assert tracker.client.get_run(run.id).data.metrics == {"map50": 1}
+    monkeypatch.setattr("calfnet.store.outbox.ASIDE_SECONDS", 0)
+    connect_tracking()
+    (used,) = tracker.client.get_run(run.id).inputs.dataset_inputs
+    assert (used.dataset.name, used.dataset.digest) == ("barn", "0123")
+
+
 def test_a_deleted_experiment_is_reported(tracker, experiment):
     tracker.client.delete_experiment(tracker.client.create_experiment(experiment))
     with pytest.raises(CalfnetError, match="mlflow experiments restore"):
@@ -169,7 +186,6 @@ for step in (1, 2):
     subprocess.run([sys.executable, "-c", script, experiment], check=True)
     tracker = connect_tracking()
     run = tracker.open_run(experiment, "key", "run")
-    with tracker.outbox.in_background():
-        for step in (1, 2, 3):
-            run.log_metrics({"loss": 1 / step}, step)
+    for step in (1, 2, 3):
+        run.log_metrics({"loss": 1 / step}, step)
     assert [point.step for point in tracker.client.get_metric_history(run.id, "loss")] == [1, 2, 3]

@@ -88,3 +88,29 @@ def test_a_run_longer_than_the_paper_s_pulls_further():
 def test_divergence_is_an_error_that_names_its_epoch(narrow, few):
     with pytest.raises(CalfnetError, match="diverged in epoch"):
         train(narrow, few, Training(epochs=3, learning_rate=1e30, optimizer="sgd"))
+
+
+@pytest.mark.parametrize(
+    ("fitness", "places"),
+    [
+        (lambda epoch: 0.3 + 0.01 * epoch, list(range(40))),
+        (lambda epoch: 0.3 + 0.01 * min(epoch, 8), [*range(14), *range(30, 40)]),
+        (lambda epoch: 0.01, list(range(40))),
+    ],
+    ids=["gaining", "levelled off", "slow to start"],
+)
+def test_a_run_that_no_longer_gains_skips_to_its_last_epochs(
+    narrow, few, monkeypatch, fitness, places
+):
+    ran, history = [], []
+    monkeypatch.setattr(
+        "calfnet.training.loop.Trainer.run_epoch", lambda _, place: ran.append(place) or [1, 1, 1]
+    )
+    monkeypatch.setattr(
+        "calfnet.training.loop.validation_metrics",
+        lambda *_: dict.fromkeys(("val_map50", "val_map50_95"), fitness(len(ran))),
+    )
+    train(narrow, few, Training(epochs=40, patience=6), report=history.append)
+    assert ran == places
+    assert [metrics["epoch"] for metrics in history] == list(range(1, len(places) + 1))
+    assert "val_map50" in history[-1]
