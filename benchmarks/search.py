@@ -38,9 +38,9 @@ from calfnet.sweep.stages import Context, dense_trial, pruning_trial
 
 Surface = Callable[[Point], Metrics]
 SCORES = ("val_map50", "val_map50_95")
-# sr, drop and activation of the measured parents, and the shares of each one's reach that are cut.
+# sr, drop and activation of the measured parents, and the steps from sp 2 to 40.
 PARENTS = [(0.0, "P2", "relu"), (3e-4, "P2", "relu"), (2e-3, "P2", "relu"), (0.0, "P2", "same")]
-PARENTS += [(0.0, "none", "same"), (5e-4, "none", "same")]
+PARENTS += [(0.0, "none", "same"), (5e-4, "none", "same"), (0.0, "none", "relu")]
 SHARES = np.linspace(0, 1, 7)
 NEAR = 1.05
 
@@ -96,8 +96,13 @@ def main() -> None:
 def measure(
     dense: str, data: str, out: Path, every: int, profile_file: str | None, assignments: list[str]
 ) -> None:
-    """Run 42 pruning trials from a trained model, as a sweep's workers would."""
-    fixed = ["dense.epochs=0", "search.early_stopping=false", "best.precision=fp32"]
+    """Run 49 pruning trials from a trained model, as a sweep's workers would."""
+    fixed = [
+        "search.sp=2..40",
+        "dense.epochs=0",
+        "search.early_stopping=false",
+        "best.precision=fp32",
+    ]
     recipe, model = load_recipe("default", [*fixed, *assignments]), load_detector(dense)
     dataset, cache = resolve_dataset(data), StageCache(open_store())
     version = import_dataset(cache.store, replace(dataset, samples=dataset.samples[::every]))
@@ -116,7 +121,7 @@ def measure(
     for (sr, drop, activation), share in itertools.product(PARENTS, SHARES):
         point: Point = {"sr": sr, "drop": drop, "activation": activation, "imgsz": model.imgsz}
         point |= {"method": "reconstruction", "sp": 2.0}
-        point["sp"] = round(2 * (space.top_sp(point) / 2) ** share, 1)
+        point["sp"] = round(2 * 20 ** float(share), 1)
         start = parent.weights if space.parent(point) == "dense" else ""
         metrics = run(pruning_trial, point | {"name": "trial", "parent_weights": start}).metrics
         rows.append(point | {name: metrics[name] for name in (*SCORES, "predicted_ms")})
@@ -153,8 +158,8 @@ def fitted(trials: list[dict[str, Any]]) -> Surface:
 @main.command()
 @click.argument("measured", type=Path)
 @click.option("--seeds", default=50)
-@click.option("--most", default=100, help="Trials after which a search counts as having missed.")
-@click.option("--max-drop", "margins", multiple=True, type=float, default=[0.01, 0.03, 0.06])
+@click.option("--most", default=60, help="Trials after which a search counts as having missed.")
+@click.option("--max-drop", "margins", multiple=True, type=float, default=[0.01, 0.05, 0.2])
 def compare(measured: Path, seeds: int, most: int, margins: list[float]) -> None:
     """The trials until one qualifies within 5% of the surface's best qualifying latency."""
     found = json.loads(measured.read_text())
@@ -163,7 +168,8 @@ def compare(measured: Path, seeds: int, most: int, margins: list[float]) -> None
         fitted(found["trials"]),
         load_recipe("default").search,
     )
-    options = {key: getattr(search, key) for key in ("sp", "sr", "method", "drop", "activation")}
+    options = {key: getattr(search, key) for key in ("sp", "sr", "method", "drop")}
+    options["activation"] = load_recipe("default").activations
     deepest = {
         (drop, "reconstruction"): [Cut(sp=max(t["sp"] for t in trials if t["drop"] == drop))]
         for drop in search.drop

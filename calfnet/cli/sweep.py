@@ -126,8 +126,9 @@ def _show_plan(recipe: "Recipe", as_json: bool) -> None:
     from calfnet.sweep.recipe import FEWEST_TRIALS, Range, ends
 
     search = recipe.search
-    keys = ("sp", "sr", "method", "drop", "activation")
+    keys = ("sp", "sr", "method", "drop")
     options = {key: getattr(search, key) for key in keys} | search.settings
+    options["activation"] = recipe.activations
 
     def count(*names: str) -> float:
         chosen = [options[name] for name in options if name.startswith(names)]

@@ -33,7 +33,7 @@ class Costs:
         self.workload = workload_of(network)
         self.rows = {name: row for row, name in enumerate(self.workload.names)}
         self.full = np.array([group.width for group in groups])
-        self.ties = np.zeros((2, len(self.rows), len(groups)))
+        self.ties = np.zeros((2, len(self.workload.names), len(groups)))
         """For inputs and outputs: how many of a layer's channels go with one of each group's."""
         for column, group in enumerate(groups):
             for member in group.members:
@@ -85,4 +85,4 @@ class Costs:
     def _inside(self, modules: Iterable[str]) -> np.ndarray:
         """The rows of the convolutions that are, or are part of, these modules."""
         starts = tuple(f"{module}." for module in modules)
-        return np.flatnonzero([f"{name}.".startswith(starts) for name in self.rows])
+        return np.flatnonzero([f"{name}.".startswith(starts) for name in self.workload.names])

@@ -44,7 +44,7 @@ def ladder(
             [curve[width] for curve, width in zip(errors.widths, plan.widths, strict=True)]
         )
         narrowed, channels = costs.narrowed(plan.widths), costs.channels(plan)
-        gone = np.zeros(len(costs.rows), bool)
+        gone = np.zeros(len(costs.workload.names), bool)
         gone[costs.lost_with(plan.dropped)] = True
         present = [unit for unit in units if not gone[costs.rows[unit.last]]]
         for form in plan.forms.values():

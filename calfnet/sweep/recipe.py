@@ -44,7 +44,8 @@ class Search:
     sr: tuple[float | Range, ...]
     method: tuple[Method, ...]
     drop: tuple[str, ...] = (NOTHING,)
-    activation: tuple[Activation | Literal["same"], ...] = ("same",)
+    activation: tuple[Activation | Literal["same"], ...] = ()
+    """By default ReLU, where a refit repairs the change and latency counts."""
     imgsz: tuple[int, ...] = ()
     """Input sizes to try beside the dense model's."""
     settings: dict[str, tuple[Any, ...]] = field(default_factory=dict)
@@ -67,8 +68,8 @@ class Search:
 
     def __post_init__(self) -> None:
         check_ranges(self, 1, math.inf, "first_epochs", *["trials"] * (self.trials is not None))
-        if not all((self.sp, self.sr, self.method, self.drop, self.activation)):
-            raise CalfnetError("search.sp, .sr, .method, .drop and .activation each need a value.")
+        if not all((self.sp, self.sr, self.method, self.drop)):
+            raise CalfnetError("search.sp, .sr, .method and .drop each need a value.")
         for name, least, most in (("sp", 1, math.inf), ("sr", 0, 1), ("imgsz", 64, 4096)):
             for value in ends(getattr(self, name)):
                 check_ranges(SimpleNamespace(**{name: value}), least, most, name)
@@ -183,6 +184,13 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_ranges(self, 1e-3, math.inf, *["max_minutes"] * (self.max_minutes is not None))
+
+    @property
+    def activations(self) -> tuple[str, ...]:
+        """Those that are searched. With `same` among them, the papers' methods keep to it."""
+        search = self.search
+        own = [m == "reconstruction" and search.refit and self.best.is_timed for m in search.method]
+        return search.activation or ("same",) * (not all(own)) + ("relu",) * any(own)
 
     def training(self, stage: str, point: dict[str, Any]) -> Training:
         """A stage's settings, with a trial's values for those that are searched."""

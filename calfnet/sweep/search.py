@@ -26,6 +26,8 @@ PROPOSALS, RANDOM_TRIALS = 10, 2
 WIDEST_GAP, LOSS_A_LOG_SP = 2.5, 0.05
 # Scores are noisy, so sp may go this far past a narrow miss.
 PAST_A_MISS = 1.25
+# No parent makes up for a miss this far, and no miss shrinks faster than this with the log of sp.
+FAR_MISS, STEEPEST_LOSS = 0.05, 0.4
 # How often a search with nothing to draw looks whether the cluster has grown.
 RECHECK_SECONDS = 5
 # A refitted cut with less than this share of the dense accuracy is no better than a new network.
@@ -47,6 +49,9 @@ class PruningSearch(OptunaSearch):
     ) -> None:
         self.sweep, self.space, self.recipe, self.slots = sweep, space, recipe, slots
         self.rng, self.names = random.Random(seed := recipe.finetune.seed), dict[str, str]()
+        self.gentlest = {name: between(each[0], 0.5, name) for name, each in space.options.items()}
+        middle = space.options["sp"][len(space.options["sp"]) // 2]
+        self.gentlest["sp"] = between(middle, 0.6, "sp")
         self.opening = [] if sweep.pruned else self._opening_points()
         self.capacity = slots()
         self.looked: tuple[float, list[Any]] = (0, [])
@@ -121,13 +126,11 @@ class PruningSearch(OptunaSearch):
         return self.recipe.search.trials or max(FEWEST_TRIALS, TRIALS_A_SLOT * self.capacity)
 
     def _opening_points(self) -> list[Point]:
-        """The most reduced shape, with each option for sr. Short of time, no parent goes first."""
+        """The most reduced shape, with and without sparsity. Short of time, the gentlest first."""
         options = self.space.options
-        first = {name: between(each[0], 0.5, name) for name, each in options.items()}
-        first["sp"] = between(sorted(options["sp"], key=str)[len(options["sp"]) // 2], 0.6, "sp")
-        reduced = first | {name: options[name][-1] for name in ("drop", "activation")}
-        rates = [between(option, 0.5, "sr") for option in options["sr"][:2]]
-        return [*[first] * bool(self.recipe.max_minutes), *(reduced | {"sr": sr} for sr in rates)]
+        reduced = self.gentlest | {name: options[name][-1] for name in ("drop", "activation")}
+        boldest = [reduced | {"sr": between(option, 0.5, "sr")} for option in options["sr"][:2]]
+        return [*[self.gentlest] * bool(self.recipe.max_minutes), *boldest]
 
     def open_point(self) -> Point | None:
         """An unfinished trial's point, an opening one, or else one that Optuna may improve on."""
@@ -138,9 +141,17 @@ class PruningSearch(OptunaSearch):
                 return trial.settings
         trials = self.sweep.pruned
         costly = sum(trial.state == "running" or "box_loss" in trial.metrics for trial in trials)
-        if costly >= self.limit or len(trials) >= DRAWS_A_TRIAL * self.limit:
+        # While none qualifies, one worker keeps to the gentlest parent, and the search gets longer.
+        finished = [trial for trial in trials if trial.weights]
+        is_lost = bool(finished) and all(shortfall(trial.metrics, self.sweep) for trial in finished)
+        limit = self.limit * (2 if is_lost and not self.recipe.search.trials else 1)
+        if costly >= limit or len(trials) >= DRAWS_A_TRIAL * self.limit:
             return None
-        if point := self._first_open(self.opening):
+        is_covered = self.space.parent(self.gentlest) in [
+            t.parent for t in trials if t.state == "running"
+        ]
+        safe = [self.gentlest] * (is_lost and len(finished) > 1 and not is_covered)
+        if point := self._first_open([*self.opening, *safe]):
             return point
         self.is_fixed = False
         return self._first_open(self.space.points(self.rng))
@@ -173,7 +184,7 @@ class PruningSearch(OptunaSearch):
             return point["sp"]
         low = max((sp for sp in misses if not misses[sp]), default=0)
         high = min((sp for sp in misses if sp > low), default=WIDEST_GAP * low)
-        low = low or high / min(WIDEST_GAP**2, 1.3 * math.exp(2 * misses[high] / LOSS_A_LOG_SP))
+        low = low or high / min(WIDEST_GAP**3, 1.3 * math.exp(2 * misses[high] / LOSS_A_LOG_SP))
         least, most = (low * (high / low) ** share for share in (inset, 1 - inset))
         return space.nearest_sp(point, min(max(point["sp"], least), most * beyond))
 
@@ -187,12 +198,17 @@ class PruningSearch(OptunaSearch):
         parents = [trial for trial in self.sweep.trials if trial.kind == "sparse"]
         # A parent for each worker, and then a few that Optuna chooses while results come in.
         results = sum(bool(trial.weights) for trial in self.sweep.pruned)
-        has_room = len(parents) < max(2, self.capacity) + min(results, self.limit // 2) // 4
+        trained = sum(self.space.trains_parent(parent.settings) for parent in parents)
+        has_room = trained < max(2, self.capacity) + min(results, self.limit // 2) // 4
         is_listed = not any(
             isinstance(o, Range) for k in parent_settings(point) for o in options[k]
         )
         known = self.sweep.trial(name)
-        if known.state in ("waiting", "finished") if known else has_room or is_listed:
+        if (
+            known.state in ("waiting", "finished")
+            if known
+            else has_room or is_listed or not self.space.trains_parent(point)
+        ):
             return point
         finished = {
             t.name: point | parent_settings(t.settings)
@@ -222,6 +238,20 @@ class PruningSearch(OptunaSearch):
                 return False
             is_miss = _is_clear_miss(trial, sweep) or trial.reason.startswith(CANNOT_QUALIFY)
             if narrows and is_same and is_miss and ratio > 1:
+                return False
+            # A far miss also rules out somewhat gentler cuts, and those after more sparsity.
+            miss = shortfall(trial.metrics, sweep) if trial.weights else 0
+            is_kin = is_same or (
+                miss > FAR_MISS
+                and other == point | {k: other[k] for k in ("sp", "sr")}
+                and other["sr"] < point["sr"]
+            )
+            if (
+                narrows
+                and is_kin
+                and miss > sweep.goal.max_drop
+                and math.log(ratio) > -miss / STEEPEST_LOSS
+            ):
                 return False
         return True
 

@@ -99,10 +99,14 @@ class Space:
         return self.nearest_sp(point, 1e6)
 
     def nearest_sp(self, point: Point, sp: float) -> float:
-        most = max(cut.sp for cut in self.deepest[point["drop"], point["method"]])
-        options = self.options["sp"]
-        found = (_within(o, min(sp, most), "sp") if isinstance(o, Range) else o for o in options)
-        return min((each for each in found if each <= most), key=lambda x: abs(x - sp), default=0)
+        """A range ends with the preferred widths, since finer ones are no faster."""
+        cuts, found = self.deepest[point["drop"], point["method"]], []
+        for option in self.options["sp"]:
+            near = (
+                _within(option, min(sp, cuts[0].sp), "sp") if isinstance(option, Range) else option
+            )
+            found += [near] * (near <= max(cut.sp for cut in cuts))
+        return min(found, key=lambda each: abs(each - sp), default=0)
 
     def cut(self, point: Point) -> Cut:
         """With the coarsest widths that reach its sp."""
@@ -119,6 +123,10 @@ class Space:
             return "dense"
         return f"sparse{self._suffix(point)}" + "-grouped" * is_grouped(point)
 
+    def trains_parent(self, point: Point) -> bool:
+        """A change of activation alone is repaired by the refit."""
+        return bool(point["sr"] or self.shape(point | {"activation": "same"}))
+
     def shape(self, point: Point) -> str:
         return (
             f"-no-{point['drop']}" * (point["drop"] != NOTHING)
@@ -127,7 +135,7 @@ class Space:
         )
 
     def _suffix(self, point: Point) -> str:
-        trained = suffix_of(point, "sparse.") * bool(point["sr"] or self.shape(point))
+        trained = suffix_of(point, "sparse.") * self.trains_parent(point)
         return f"-sr{point['sr']:g}{self.shape(point)}{trained}"
 
 
@@ -173,9 +181,7 @@ def plan_space(model: Detector, recipe: Recipe, profile: Profile | None) -> Spac
         "method": settings.method,
         "drop": drops,
     }
-    options |= {"activation": settings.activation, "imgsz": [model.imgsz, *settings.imgsz]}
-    if "reconstruction" not in settings.method and "same" in settings.activation:
-        options["activation"] = ["same"]
+    options |= {"activation": recipe.activations, "imgsz": [model.imgsz, *settings.imgsz]}
     options |= {
         key: each for key, each in settings.settings.items() if not key.startswith("dense.")
     }

@@ -147,10 +147,11 @@ def sparsity_run(context: Context, point: Point, report: Report) -> str:
     changes: Point = {key: point[key] for key in ("drop", "activation", "imgsz")}
     lengths, best, best_fitness = context.recipe.sparse_lengths(point), context.dense, -math.inf
     for done, length in zip([0, *lengths], lengths, strict=False):
+        part = replace(training, epochs=length - done, seed=training.seed + done)
         stage = Stage(
             dataset=context.dataset,
             parent=best.weights,
-            training=replace(training, epochs=length - done, seed=training.seed + done),
+            training=part if context.space.trains_parent(point) else None,
             sr=point["sr"],
             grouped=is_grouped(point),
             seed=training.seed,

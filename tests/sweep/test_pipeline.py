@@ -89,7 +89,7 @@ def searched(cluster, pen_folder, dense_file, profile_file):
     (path := cluster / "profile.json").write_text(json.dumps(profile))
     settings = ["name=searched", "task=searched", "search.sp=2..60", "search.trials=3"]
     settings += ["search.sr=0", "finetune.epochs=1", "resources.cpus=2"]
-    settings += ["search.activation=same", "best.max_drop=0.03", f"best.profile={path}"]
+    settings += ["best.max_drop=0.03", f"best.profile={path}"]
     recipe = load_recipe("default", settings, data=str(pen_folder), model=str(dense_file))
     return run_sweep(recipe), recipe
 

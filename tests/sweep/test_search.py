@@ -22,8 +22,9 @@ def surface(point):
 
 def drawn(*settings, recipe="default", workers=2):
     recipe = load_recipe(recipe, settings)
-    search, keys = recipe.search, ("sp", "sr", "method", "drop", "activation")
+    search, keys = recipe.search, ("sp", "sr", "method", "drop")
     options = {key: getattr(search, key) for key in keys} | {"imgsz": [64]} | search.settings
+    options["activation"] = recipe.activations
     deepest = {(drop, method): [Cut(sp=30)] for drop in search.drop for method in search.method}
     space = Space(options, 64, deepest)
     points = [point for point, _ in simulated(surface, DENSE, space, recipe, workers)]
@@ -59,7 +60,7 @@ def test_a_training_setting_is_drawn_from_its_range():
 
 def test_short_of_time_the_first_trial_needs_no_parent():
     first = drawn("max_minutes=1")[0]
-    assert (first["sr"], first["drop"], first["activation"]) == (0, "none", "same")
+    assert (first["sr"], first["drop"], first["activation"]) == (0, "none", "relu")
 
 
 MISS = {"val_map50": 0.85}

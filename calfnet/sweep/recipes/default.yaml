@@ -6,4 +6,3 @@ search:
   sr: [0, 0.0001..0.003]
   method: [reconstruction]
   drop: [none, P2]
-  activation: [same, relu]
