@@ -32,6 +32,8 @@ FAR_MISS, STEEPEST_LOSS = 0.05, 0.4
 RECHECK_SECONDS = 5
 # A refitted cut with less than this share of the dense accuracy is no better than a new network.
 WRECKED = 0.1
+# Scores that are this close may differ by chance.
+NOISE = 0.01
 CANNOT_QUALIFY = "it cannot qualify"
 
 
@@ -246,12 +248,7 @@ class PruningSearch(OptunaSearch):
                 and other == point | {k: other[k] for k in ("sp", "sr")}
                 and other["sr"] < point["sr"]
             )
-            if (
-                narrows
-                and is_kin
-                and miss > sweep.goal.max_drop
-                and math.log(ratio) > -miss / STEEPEST_LOSS
-            ):
+            if narrows and is_kin and miss > NOISE and math.log(ratio) > -miss / STEEPEST_LOSS:
                 return False
         return True
 
@@ -305,13 +302,13 @@ def reason_to_stop(trial: Trial, sweep: Sweep, recipe: Recipe) -> str:
         lead = dict(other.curve).get(epoch, -math.inf) - max(dict(trial.curve).values())
         if lead >= 0 and other.metrics[cost] >= own and _is_clear_miss(other, sweep):
             return f"{CANNOT_QUALIFY}: {other.name} was ahead at epoch {epoch}, and still missed"
-        if lead > sweep.goal.max_drop and other.metrics[cost] <= own and other.state == "running":
+        if lead > NOISE and other.metrics[cost] <= own and other.state == "running":
             return f"{other.name} is faster, and was ahead at epoch {epoch}"
     return ""
 
 
 def _is_clear_miss(trial: Trial, sweep: Sweep) -> bool:
-    return bool(trial.weights) and shortfall(trial.metrics, sweep) > sweep.goal.max_drop
+    return bool(trial.weights) and shortfall(trial.metrics, sweep) > NOISE
 
 
 def _over_budget(trial: Trial, sweep: Sweep) -> bool:
