@@ -56,6 +56,10 @@ class KeepingTrainer(DetectionTrainer):
             self.penalise(self.model)
         super().optimizer_step()
 
+    def save_model(self) -> bool:
+        """The weights are taken from memory."""
+        return False
+
     def final_eval(self) -> None:
         """The benchmarks score both sides' results themselves, with the same code."""
 

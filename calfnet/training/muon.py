@@ -32,28 +32,48 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(kernels, {"lr": lr, "momentum": momentum, "decay": decay})
         self.dtype = dtype
+        self._stacks = _stacks(self.param_groups[0]["params"])
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        by_shape = defaultdict(list)
-        for kernel in group["params"]:
-            by_shape[len(kernel), kernel[0].numel()].append(kernel)
-        for kernels in by_shape.values():
-            gradient = torch.stack([_matrix(kernel.grad) for kernel in kernels])
+        for kernels, stack, places in self._stacks:
             matrices = [_matrix(kernel) for kernel in kernels]
-            state = self.state[kernels[0]]
-            if not state:
-                state["momentum"] = torch.zeros_like(gradient)
-                # BatchNorm makes a kernel's size arbitrary, so steps are relative to its first.
-                squares = torch.stack(matrices).square().sum(2, keepdim=True).mean(1, keepdim=True)
-                state["size"] = (squares / FRESH_ROW_SQUARES).sqrt()
-            state["momentum"].lerp_(gradient, 1 - group["momentum"])
-            update = _orthogonalised(
-                gradient.lerp_(state["momentum"], group["momentum"]), self.dtype
-            )
+            gradients = [_matrix(kernel.grad) for kernel in kernels]  # type: ignore[arg-type]
+            states = [self.state[kernel] for kernel in kernels]
+            for state, matrix in zip(states, matrices, strict=True):
+                if not state:
+                    state["momentum"] = torch.zeros_like(matrix)
+                    # BatchNorm makes a kernel's size arbitrary, so steps are relative to its first.
+                    state["size"] = (matrix.square().sum(1).mean() / FRESH_ROW_SQUARES).sqrt()
+            momenta = [state["momentum"] for state in states]
+            torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+            torch._foreach_lerp_(gradients, momenta, group["momentum"])
+            torch._foreach_copy_(places, gradients)
+            sizes = torch.stack([state["size"] for state in states])[:, None, None]
+            torch.mul(_orthogonalised(stack, self.dtype), sizes, out=stack)
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["decay"])
-            torch._foreach_add_(matrices, (update * state["size"]).unbind(), alpha=-group["lr"])
+            torch._foreach_add_(matrices, places, alpha=-group["lr"])
+
+
+def _stacks(kernels: Iterable[Tensor]) -> list[tuple[list[Tensor], Tensor, list[Tensor]]]:
+    """Kernels that are iterated together, a stack of matrices, and each one's place in it."""
+    alike = defaultdict(list)
+    for kernel in kernels:
+        alike[_kind(kernel)].append(kernel)
+    stacks = []
+    for members in alike.values():
+        shapes = [_matrix(kernel).shape for kernel in members]
+        stack = members[0].new_zeros(len(members), *map(max, zip(*shapes, strict=True)))
+        places = [stack[i, :rows, :columns] for i, (rows, columns) in enumerate(shapes)]
+        stacks.append((members, stack, places))
+    return stacks
+
+
+def _kind(kernel: Tensor) -> object:
+    """A GPU takes longer to start a product than to compute it, so there unlike kernels share a
+    stack. The zeros that pad them change nothing."""
+    return (max(len(kernel), 64) - 1).bit_length() if kernel.is_cuda else _matrix(kernel).shape
 
 
 def _matrix(kernel: Tensor) -> Tensor:

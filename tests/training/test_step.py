@@ -47,6 +47,23 @@ def test_muon_steps_along_the_orthogonalised_gradient_in_proportion_to_the_kerne
     torch.testing.assert_close(steps[1], 10 * steps[0], atol=1e-4, rtol=1e-3)
 
 
+def test_kernels_that_share_a_padded_stack_take_the_steps_of_their_own(monkeypatch):
+    def stepped():
+        torch.manual_seed(0)
+        kernels = [torch.randn(shape) for shape in [(8, 16, 3, 3), (20, 5, 1, 1), (3, 4, 3, 3)]]
+        kernels = [kernel.contiguous(memory_format=torch.channels_last) for kernel in kernels]
+        optimiser = Muon(kernels, 0.1, 0.9, 0.01, torch.float32)
+        for _ in range(3):
+            for kernel in kernels:
+                kernel.grad = torch.randn_like(kernel)
+            optimiser.step()
+        return kernels
+
+    alone = stepped()
+    monkeypatch.setattr("calfnet.training.muon._kind", lambda kernel: "as on a GPU")
+    torch.testing.assert_close(stepped(), alone)
+
+
 class Waits(TorchDispatchMode):
     """Records the operations for which a host must wait on its GPU."""
 
