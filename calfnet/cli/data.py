@@ -53,7 +53,7 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--table",
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
-            help="CSV of image and any of recording, split, lighting, occlusion.",
+            help="CSV of image and any of recording, camera, split, lighting, occlusion.",
         ),
         click.option(
             "--unlabelled",
@@ -202,11 +202,14 @@ def _counts(checked: "Checked") -> dict[str, Any]:
     from calfnet.data.slices import LIGHTING, OCCLUSION
 
     dataset, splits = checked.dataset, {}
+    cameras = sorted({sample.camera for sample in dataset.samples} - {""})
     for split in SPLITS:
         samples = dataset.split(split)
         splits[split] = {
             "images": len(samples),
             "recordings": len({sample.recording for sample in samples}),
+            "model_labelled": sum(sample.model_labelled for sample in samples),
+            "camera": {name: sum(s.camera == name for s in samples) for name in cameras},
             "background": sum(not sample.boxes for sample in samples),
             "boxes": count_boxes(dataset.classes, samples),
             "lighting": {name: sum(s.lighting == name for s in samples) for name in LIGHTING},
@@ -226,10 +229,11 @@ def _counts(checked: "Checked") -> dict[str, Any]:
 def _tables(result: dict[str, Any]) -> str:
     splits = result["splits"]
     rows = [
-        [key, *(split[key] for split in splits.values())]
-        for key in ("images", "recordings", "background")
+        [key.replace("_", "-"), *(split[key] for split in splits.values())]
+        for key in ("images", "recordings", "background", "model_labelled")
+        if key != "model_labelled" or splits["train"][key]
     ]
-    for key in ("boxes", "lighting", "occlusion"):
+    for key in ("boxes", "camera", "lighting", "occlusion"):
         for number, name in enumerate(splits["train"][key]):
             title = f"class {number}" if key == "boxes" else key
             rows.append([f"{title}: {name}", *(split[key][name] for split in splits.values())])

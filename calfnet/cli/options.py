@@ -27,6 +27,21 @@ profile_option = click.option(
     metavar="FILE",
     help="What layers cost on the target device, from `calfnet bench --save-profile` there.",
 )
+class_option = click.option(
+    "--class",
+    "classes",
+    metavar="NAME[=A+B]",
+    multiple=True,
+    help="A class to take from the detector, or a name for the sum of several. Default for a"
+    " COCO model: those of the data that it knows, or else cow, which is any animal.",
+)
+
+
+def footage_options(command: Any) -> Any:
+    text = "Video or stills without labels, to learn from too. It may be given several times."
+    footage = click.option("--footage", metavar="PATH", multiple=True, help=text)
+    text = "A general detector that boxes the footage first, such as facebook/detr-resnet-50."
+    return footage(click.option("--teacher", metavar="MODEL", help=text)(class_option(command)))
 
 
 def precision_option(text: str) -> Any:

@@ -9,6 +9,7 @@ import click
 from calfnet.cli.options import (
     POSITIVE,
     data_option,
+    footage_options,
     max_gflops_option,
     max_latency_option,
     precision_option,
@@ -52,6 +53,7 @@ SETTINGS = {
 @click.command()
 @recipe_option
 @data_option(required=False)
+@footage_options
 @click.option("--name", help="The sweep's name in MLflow.")
 @click.option(
     "--model", help="An architecture, or a trained model to prune with no dense training."
@@ -67,7 +69,7 @@ SETTINGS = {
 @click.option("--dry-run", is_flag=True, help="Check the data, print the stages, and stop.")
 @json_option
 def sweep(
-    recipe: str | None, assignments: list[str], dry_run: bool, as_json: bool, **options: str | None
+    recipe: str | None, assignments: list[str], dry_run: bool, as_json: bool, **options: Any
 ) -> None:
     """Search for the fastest model that keeps its accuracy. Run it again to resume.
 

@@ -11,6 +11,7 @@ import click
 from calfnet.cli.destination import check_output
 from calfnet.cli.options import (
     data_option,
+    footage_options,
     max_gflops_option,
     max_latency_option,
     out_option,
@@ -38,7 +39,8 @@ seed_option = click.option("--seed", default=Training.seed, show_default=True)
     show_default=True,
     help="An architecture, or a model to train on.",
 )
-@data_option()
+@data_option(required=False)
+@footage_options
 @click.option("--weights", help="Pretrained weights for an architecture, such as yolov8n.pt.")
 @click.option("--epochs", default=Training.epochs, show_default=True)
 @click.option(
@@ -54,7 +56,10 @@ seed_option = click.option("--seed", default=Training.seed, show_default=True)
 @json_option
 def train(
     model: str,
-    data: str,
+    data: str | None,
+    footage: tuple[str, ...],
+    teacher: str | None,
+    classes: tuple[str, ...],
     weights: str | None,
     imgsz: int | None,
     sr: float,
@@ -67,20 +72,31 @@ def train(
 
     Example: calfnet train --data barn/data.yaml --epochs 100 --imgsz 640 --out dense.safetensors
     """
+    if not (data or (footage and teacher)) or (teacher and not footage):
+        raise click.UsageError("Give --data, with or without --footage. --teacher needs --footage.")
+    from calfnet.data.dataset import Dataset
     from calfnet.models.architectures import is_architecture
     from calfnet.models.provenance import unseen
     from calfnet.store.datasets import resolve_dataset
     from calfnet.store.local_runs import LocalRuns
-    from calfnet.store.starting import starting_model
+    from calfnet.store.starting import named_teacher, starting_model
 
     usual = Training.learning_rate if is_architecture(model) and not weights else FINE_TUNING_RATE
     settings = Training(learning_rate=usual if lr is None else lr, **options)
-    check_output(out, model, weights, data)
-    dataset = resolve_dataset(data)
+    check_output(out, model, weights, data, teacher, *footage)
+    labelled = resolve_dataset(data) if data else None
+    general = named_teacher(teacher, classes, labelled.classes if labelled else ())
+    dataset = labelled or Dataset(classes=general.classes if general else (), samples=())
     start = starting_model(model, weights, dataset.classes, imgsz, settings.seed)
     dataset = unseen(dataset, start)
-    runs = LocalRuns(dataset)
-    trained = runs.train(start, settings, sr)
+    runs = LocalRuns()
+    if footage:
+        from calfnet.labelling.footage import frames_to_learn_from
+        from calfnet.labelling.self_training import learn_from
+
+        frames = frames_to_learn_from([Path(path).expanduser() for path in footage])
+        start, dataset = learn_from(frames, dataset, start, settings, runs.named, general)
+    trained = runs.train(start, dataset, settings, sr)
     runs.finish(trained, out)
     _report(trained, dataset, out, as_json)
 
@@ -189,9 +205,9 @@ def prune(
         measure=partial(measured_ms, costs, shape) if costs and not profile else None,
         seed=seed,
     )
-    runs = LocalRuns(dataset)
-    adapt = partial(runs.train, settings=replace(ADAPTING, batch=batch, seed=seed))
-    pruned = runs.train(cut_to_fit(parent, dataset, request, adapt), settings, is_cut=True)
+    runs = LocalRuns()
+    adapt = partial(runs.train, dataset=dataset, settings=replace(ADAPTING, batch=batch, seed=seed))
+    pruned = runs.train(cut_to_fit(parent, dataset, request, adapt), dataset, settings, is_cut=True)
     runs.finish(pruned, out)
     latency = {"predicted_ms": costs.predict(pruned, shape)} if costs else {}
     if request.measure and max_latency_ms:
@@ -223,13 +239,17 @@ def _report(
     from calfnet.models.detector import size_of
     from calfnet.training.sparsity import near_zero_share
 
-    scores = evaluate(torch_predictor(detector), dataset.split("val"), dataset.classes)
-    size = size_of(detector)
-    result = {"path": out, **size, **asdict(scores), "train_images": len(dataset.split("train"))}
-    text = (
-        f"{out}: {size['params']:,} parameters, {size['gflops']:.2f} GFLOPs, validation mAP50"
-        f" {scores.map50:.3f}, mAP50-95 {scores.map50_95:.3f}" + " (synthetic)" * dataset.synthetic
-    )
+    size, images = size_of(detector), dataset.split("train")
+    result = {"path": out, **size, "train_images": len(images)}
+    result["model_labelled"] = sum(image.model_labelled for image in images)
+    text = f"{out}: {size['params']:,} parameters, {size['gflops']:.2f} GFLOPs, "
+    if dataset.split("val"):
+        scores = evaluate(torch_predictor(detector), dataset.split("val"), dataset.classes)
+        result |= asdict(scores)
+        text += f"validation mAP50 {scores.map50:.3f}, mAP50-95 {scores.map50_95:.3f}"
+        text += " (synthetic)" * dataset.synthetic
+    else:
+        text += "no score, as no validation frame is labelled"
     for name, ms in latency.items():
         text += f", {ms:.2f} ms {name.removesuffix('_ms')}"
     emit(

@@ -18,6 +18,7 @@ from calfnet.data.formats.export import Export
 from calfnet.data.formats.folder import normal
 from calfnet.data.formats.imported import as_export
 from calfnet.data.inspection import inspect
+from calfnet.data.model_labelled import with_model_labelled
 from calfnet.data.problems import Problem, summarise
 from calfnet.data.recordings import time_order
 from calfnet.data.slices import estimate_occlusion
@@ -93,8 +94,8 @@ def check_dataset(
     if choices.skip_bad:
         problems = [_skipped(p) if p.severity == "error" else p for p in problems]
     dataset = Dataset(classes=classes, samples=())
-    if usable:
-        samples, thumbnails, supplied = zip(*usable, strict=True)
+    if by_people := [item for item in usable if not item[0].model_labelled]:
+        samples, thumbnails, supplied = zip(*by_people, strict=True)
         if choices.resplit:
             supplied, record = (None,) * len(samples), {}
         splitter = Splitter(samples, thumbnails)
@@ -103,6 +104,11 @@ def check_dataset(
         else:
             dataset = splitter.split(classes, supplied, record)
             problems += [*splitter.problems, *_shortages(dataset)]
+    if by_models := [sample for sample, *_ in usable if sample.model_labelled]:
+        if not choices.whole:
+            dataset = with_model_labelled(dataset, by_models)
+        elif not by_people:
+            raise CalfnetError("Every image is model-labelled, and no score comes from those.")
     synthetic = any(isinstance(source, Dataset) and source.synthetic for source in sources)
     boxes = count_boxes(classes, dataset.samples + dataset.left_out)
     for entry in (entry for export in exports for entry in export.entries if entry.faulty):
@@ -174,18 +180,15 @@ def _usable(
             continue
         boxes = place_boxes(export, entry, image, labels)
         if not entry.faulty:
-            sample = Sample(
-                name=entry.name,
-                path=entry.image,
-                digest=image.digest,
-                width=image.width,
-                height=image.height,
+            sample = replace(
+                image.sample(entry.name, entry.image),
                 boxes=boxes,
-                split="train",
                 recording=entry.recording or "",
                 lighting=entry.lighting or image.lighting,
                 occlusion=entry.occlusion or estimate_occlusion(boxes),
                 supplied_split=entry.supplied_split,
+                camera=entry.camera,
+                model_labelled=entry.model_labelled,
             )
             yield sample, image.thumbnail, entry.split
 
@@ -211,6 +214,10 @@ def _shortages(dataset: Dataset) -> Iterator[Problem]:
         elif absent:
             names = ", ".join(dataset.classes[label] for label in sorted(absent))
             yield Problem("note", f"class not in {split}", f"{split} has no box of {names}")
+    for camera, count in Counter(s.camera for s in dataset.samples if s.camera).items():
+        if dataset.split("val") and all(s.camera != camera for s in dataset.split("val")):
+            message = f"val has none of the {count} images of camera {camera}: label more of them"
+            yield Problem("note", "camera not in val", message)
     lightings = Counter(sample.lighting for sample in dataset.samples)
     for split, verb in ((SPLITS[0], "learns from"), (SPLITS[1], "is judged on")):
         held = {sample.lighting for sample in dataset.split(split)}

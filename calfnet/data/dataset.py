@@ -48,6 +48,10 @@ class Sample:
     """Where its source put it, whatever calfnet made of that: train if it was listed for train at
     all. A model that was trained elsewhere has probably seen those. None if the source holds
     nothing out. It is no part of the version."""
+    camera: str = ""
+    """Empty if the dataset has only one."""
+    model_labelled: bool = False
+    """Such an image only ever trains."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -75,7 +79,12 @@ class Dataset:
     @cached_property
     def version(self) -> str:
         """A hash of the content, wherever the files lie and whatever they are called."""
-        rows = ((*_content(s), s.split, s.recording, s.lighting, s.occlusion) for s in self.samples)
+        rows = (
+            (*_content(s), s.split, s.recording, s.lighting, s.occlusion)
+            # Format 1 has neither of these, and its versions stay as they are.
+            + ((s.camera, s.model_labelled) if s.camera or s.model_labelled else ())
+            for s in self.samples
+        )
         return _hash(chain([(self.classes, self.synthetic)], rows))
 
 

@@ -4,12 +4,14 @@ import hashlib
 import io
 import warnings
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
+from calfnet.data.dataset import Sample
 from calfnet.data.slices import estimate_lighting
 
 MAX_PIXELS = 50_000_000
@@ -33,6 +35,32 @@ class Inspection:
     lighting: str
     thumbnail: np.ndarray
     """Grey, THUMBNAIL pixels a side."""
+
+    def sample(self, name: str, path: Path) -> Sample:
+        """The image with no boxes and no recording, for training."""
+        return Sample(
+            name=name,
+            path=path,
+            digest=self.digest,
+            width=self.width,
+            height=self.height,
+            boxes=(),
+            split="train",
+            recording="",
+            lighting=self.lighting,
+            occlusion="light",
+        )
+
+
+def thumbnail_of(sample: Sample) -> np.ndarray | None:
+    """None for an image that an imported dataset left out, since the store does not hold those."""
+    return _read_thumbnail(sample.path, sample.digest) if sample.path.exists() else None
+
+
+@lru_cache(maxsize=20_000)
+def _read_thumbnail(path: Path, digest: str) -> np.ndarray | None:
+    image = inspect(path)
+    return None if isinstance(image, str) else image.thumbnail
 
 
 def inspect(path: Path) -> Inspection | str:

@@ -30,7 +30,8 @@ def load_dataset(source: Path, whole: bool = False) -> Dataset:
 
 
 def require_held_out(dataset: Dataset) -> None:
-    if not (dataset.split("val") or dataset.split("test")):
+    """Model-labelled images alone can be trained on, although nothing then gives a score."""
+    if not any(sample.split != "train" or sample.model_labelled for sample in dataset.samples):
         raise CalfnetError(
             f"The dataset's {len(dataset.samples)} images are too few, or too much alike, to hold "
             "any out for validation without a leak. Add frames from other times or recordings."

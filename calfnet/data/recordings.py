@@ -21,6 +21,8 @@ SAYS_VIDEO = re.compile(
     r"(?<![a-z])(vid(eo)?|clip|cam(era)?|frame|rec(ording)?|mp4|avi|mov|mkv)s?(?![a-z])|#ms$",
     re.IGNORECASE,
 )
+# Such names are given to the frames of any recording, so they tell none from another.
+PLAIN_NAME = re.compile(r"(ima?ge?|frame|pic(ture)?|photo|still|snap(shot)?|dsc|[\W_])*", re.I)
 FURTHER = (-32, -16, -8, -4, 4, 8, 16, 32)  # Steps to the frames that a next one is compared with.
 
 
@@ -45,6 +47,11 @@ def time_order(name: str) -> list[str | int]:
     return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
+def series_of(name: str) -> str:
+    """What an image's name shares with the other frames of its video, if it is a frame."""
+    return _place(name) + _pattern(name)[0]
+
+
 def find_recordings(samples: Sequence[Sample], thumbnails: Sequence[np.ndarray]) -> list[Recording]:
     """Group samples that are in `time_order`. A sample's own `recording`, if it has one, holds."""
     stated, series = defaultdict(list), defaultdict(list)
@@ -52,7 +59,7 @@ def find_recordings(samples: Sequence[Sample], thumbnails: Sequence[np.ndarray])
         if sample.recording:
             stated[sample.recording].append(index)
         else:
-            series[_place(sample.name) + _pattern(sample.name)[0]].append(index)
+            series[series_of(sample.name)].append(index)
     recordings = [Recording(name, frames) for name, frames in stated.items()]
     numberings = [part for item in series.items() for part in _numberings(*item, samples)]
     for name, frames in numberings:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from calfnet.data.balance import assign_splits
+from calfnet.data.cameras import find_cameras
 from calfnet.data.dataset import SPLITS, Dataset, Sample, Split
 from calfnet.data.problems import Problem
 from calfnet.data.recordings import find_recordings, follow_in_time
@@ -24,6 +25,8 @@ SHORTEST_BLOCK = 10  # Fewer frames in a row are strays, not a block of time.
 BLOCKS = 7  # A seventh of a long recording is about a validation split's share.
 NOTABLE_LIGHTING = 0.05  # A rarer one counts only if it prevails in some recording.
 LEAST_TRAINED = 0.25  # Of the images in each lighting.
+# A camera is split by itself if it has this many images, and is new or has over this share of all.
+CAMERA_IMAGES, CAMERA_SHARE = 20, 0.25
 
 
 def split_record(dataset: Dataset) -> dict[str, Split]:
@@ -51,6 +54,7 @@ class Splitter:
         self._recording_of = np.zeros(len(samples), int)
         for number, recording in enumerate(self._recordings):
             self._recording_of[recording.frames] = number
+        self._cameras = np.array(find_cameras(samples, thumbnails, self._recordings))
         self._twins = TwinFinder(samples, thumbnails)
 
     def split(
@@ -60,7 +64,7 @@ class Splitter:
         record: Mapping[str, Split],
     ) -> Dataset:
         """Keep the `supplied` split if it is sound, else the earlier one in `record`."""
-        splits = self._mended(_numbers(supplied))
+        splits = self._without_new_cameras(self._mended(_numbers(supplied)))
         if UNKNOWN in splits:
             if (splits != UNKNOWN).any():
                 message = f"{(splits == UNKNOWN).sum()} images were split by recording"
@@ -78,8 +82,9 @@ class Splitter:
         kept: dict[bool, list[Sample]] = {True: [], False: []}
         for index, sample in enumerate(self._samples):
             name = self._recordings[self._recording_of[index]].name
+            camera = str(self._cameras[index])
             kept[index not in left_out].append(
-                replace(sample, split=SPLITS[splits[index]], recording=name)
+                replace(sample, split=SPLITS[splits[index]], recording=name, camera=camera)
             )
         return Dataset(classes=classes, samples=tuple(kept[True]), left_out=tuple(kept[False]))
 
@@ -170,6 +175,14 @@ class Splitter:
             splits[index] = split
         return splits
 
+    def _without_new_cameras(self, splits: np.ndarray) -> np.ndarray:
+        """A camera that was added to train alone is split here, unless the split is by camera."""
+        used = {name: set(splits[self._cameras == name]) for name in set(self._cameras)}
+        for name in used if any({TRAIN, VAL} <= each for each in used.values()) else ():
+            if used[name] == {TRAIN} and (own := self._cameras == name).sum() >= CAMERA_IMAGES:
+                splits[own] = UNKNOWN
+        return splits
+
     def _strays(self, splits: np.ndarray) -> Iterator[tuple[int, int]]:
         """Frames that lie apart from their recording, each with the recording's split."""
         for recording in self._recordings:
@@ -189,11 +202,28 @@ class Splitter:
                     yield from ((index, main) for index in run)
 
     def _made(self, known: np.ndarray, for_training: set[int]) -> np.ndarray:
-        """`known`, completed: a group follows its known frames, and the others are assigned."""
-        splits, free = known.copy(), []
-        if UNKNOWN not in splits:
+        """`known`, completed camera by camera, so that each has frames in every split."""
+        new, cameras = Counter(self._cameras[known == UNKNOWN]), defaultdict(list)
+        sizes = Counter(self._cameras)
+        for frames in self._groups:
+            name = mode(self._cameras[frames])
+            is_new = new[name] == sizes[name] and new.total() < len(known)
+            is_large = is_new or new[name] > CAMERA_SHARE * new.total()
+            cameras[name if is_large and sizes[name] >= CAMERA_IMAGES else ""].append(frames)
+        splits = known.copy()
+        for groups in cameras.values():
+            own = np.concatenate(groups)
+            splits[own] = self._assigned(groups, known, for_training)[own]
+        return splits
+
+    def _assigned(
+        self, groups: list[list[int]], known: np.ndarray, for_training: set[int]
+    ) -> np.ndarray:
+        """A group follows its known frames, and the others are assigned."""
+        splits, free, own = known.copy(), [], np.concatenate(groups)
+        if UNKNOWN not in splits[own]:
             return splits
-        for frames in self._blocks(known):
+        for frames in self._blocks(groups, known):
             current = next((split for split in known[frames] if split != UNKNOWN), UNKNOWN)
             if current == UNKNOWN and for_training.intersection(frames):
                 current = TRAIN
@@ -213,21 +243,21 @@ class Splitter:
         for position, name in enumerate(names):  # Blocks of one recording need their own hashes.
             names[position] += " " * seen[name]
             seen[name] += 1
-        held = np.stack([count(np.flatnonzero(splits == split)) for split in (TRAIN, VAL, TEST)])
+        held = np.stack([count(own[splits[own] == split]) for split in (TRAIN, VAL, TEST)])
         counts = np.array([count(frames) for frames in free]).reshape(-1, held.shape[1])
-        assigned = assign_splits(names, counts, held, len(self._lightings))
+        assigned = assign_splits(names, counts, held, int(self._lightings[:, own].any(1).sum()))
         for frames, split in zip(free, assigned, strict=True):
             splits[frames] = split
         return splits
 
-    def _blocks(self, known: np.ndarray) -> Iterator[list[int]]:
+    def _blocks(self, groups: list[list[int]], known: np.ndarray) -> Iterator[list[int]]:
         """Whole groups where there are enough of them, and else blocks of time."""
-        groups = self._groups
-        shares = sorted((len(frames) / len(known) for frames in groups), reverse=True)
+        total, lightings = sum(map(len, groups)), self._lightings[:, np.concatenate(groups)].any(1)
+        shares = sorted((len(frames) / total for frames in groups), reverse=True)
         too_few = shares[0] > 0.8 or sum(shares[2:]) < 0.05
-        long = len(known) / 3
-        if len(groups) < len(self._lightings) + 2:  # Train takes one group of each lighting.
-            too_few, long = True, min(long, len(known) / len(groups))
+        long = total / 3
+        if len(groups) < lightings.sum() + 2:  # Train takes one group of each lighting.
+            too_few, long = True, min(long, total / len(groups))
         for frames in groups:
             earlier = set(known[frames].tolist()) - {UNKNOWN}
             if len(earlier) > 1 or (not earlier and too_few and len(frames) >= long):

@@ -1,4 +1,4 @@
-"""The user's own table of images: a CSV that gives recordings, splits, lighting or occlusion."""
+"""The user's own table of images: a CSV that gives their recordings, splits or slices."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,13 @@ from calfnet.errors import CalfnetError, nearest
 
 TABLE_NAME = "images.csv"
 REMARKS = ("", "note", "notes", "comment", "comments", "remark", "remarks")
-CHOICES = {"recording": None, "split": SPLIT_WORDS, "lighting": LIGHTING, "occlusion": OCCLUSION}
+CHOICES = {
+    "recording": None,
+    "camera": None,
+    "split": SPLIT_WORDS,
+    "lighting": LIGHTING,
+    "occlusion": OCCLUSION,
+}
 
 
 def apply_table(table: Path, folder: Folder, entries: Sequence[Entry]) -> list[Problem]:

@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any, TypeVar
 
 from calfnet.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 """Like `map`, here or on a cluster."""
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """As `itertools.batched`, which Python 3.11 lacks."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])
 
 
 def in_threads(
@@ -19,7 +26,7 @@ def in_threads(
 
     def results() -> Iterator[Result]:
         with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(items), 256):
-                yield from list(pool.map(work, items[start : start + 256]))
+            for some in batched(items, 256):
+                yield from list(pool.map(work, some))
 
     return list(progress(results(), label, len(items)))

@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 
 from calfnet.data.dataset import Sample
+from calfnet.data.inspection import thumbnail_of
 from calfnet.data.overlap import areas, shared_areas
 
 SAME_PIXELS = 0.9  # Correlation inside the boxes of either image.
@@ -34,6 +35,18 @@ def correlation(
     a, b = ((pixels - mean(pixels, weights)[:, None, None]) * weights for pixels in (a, b))
     # One grey level of variance is added, below which a pattern is only noise.
     return (mean(a, b) + 1) / np.sqrt((mean(a, a) + 1) * (mean(b, b) + 1))
+
+
+def twins_among(samples: Sequence[Sample], others: Sequence[Sample]) -> dict[Sample, Sample]:
+    """For each of `samples` that has one, its near twin in `others`."""
+    others = [sample for sample in others if samples and thumbnail_of(sample) is not None]
+    if not others:
+        return {}
+    both = [*others, *(sample for sample in samples if thumbnail_of(sample) is not None)]
+    finder = TwinFinder(both, [thumbnail_of(sample) for sample in both])  # type: ignore[misc]
+    indices = np.arange(len(both))
+    found = finder.find(indices[: len(others)], indices[len(others) :], indices)
+    return {both[index]: both[twin] for index, twin in found.items()}
 
 
 class TwinFinder:

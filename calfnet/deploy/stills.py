@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 
 from calfnet.data.contact_sheet import COLOURS
-from calfnet.data.formats.folder import IGNORE_FILE, IMAGE_SUFFIXES, list_files, normal, with_suffix
-from calfnet.data.frames.proposals import Proposer, write_proposals
+from calfnet.data.formats.folder import IGNORE_FILE, IMAGE_SUFFIXES, normal
+from calfnet.data.formats.proposals import write_proposals
 from calfnet.data.images import read_image
-from calfnet.data.inspection import inspect
+from calfnet.data.stills import files_in, inspect_stills, is_still
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.predictor import Predictor, detect
 from calfnet.progress import progress
@@ -44,23 +44,14 @@ class Still(NamedTuple):
 
 def find_stills(paths: Iterable[Path]) -> tuple[list[Path], list[str]]:
     """The images that `paths` name or hold, and a sentence about each that cannot be used."""
-    files: list[Path] = []
-    for path in paths:
-        if not path.exists():
-            raise CalfnetError(f"{path} does not exist.")
-        files += with_suffix(list_files(path), *IMAGE_SUFFIXES) if path.is_dir() else [path]
-    usable, problems = [], []
-    for file in progress(dict.fromkeys(Path(os.path.abspath(f)) for f in files), "reading"):  # noqa: PTH100
-        if file.suffix.lower() not in IMAGE_SUFFIXES:
-            problems.append(f"{file} is no still image (video goes to `calfnet monitor`)")
-        elif isinstance(reason := inspect(file), str):
-            problems.append(f"{file} is {reason}")
-        else:
-            usable.append(file)
+    files = files_in(paths, *IMAGE_SUFFIXES)
+    usable, problems = inspect_stills(filter(is_still, files))
+    videos = (file for file in files if not is_still(file))
+    problems += [f"{file} is no still image (video goes to `calfnet monitor`)" for file in videos]
     if not usable:
         kinds = f"found no image ({', '.join(IMAGE_SUFFIXES)})"
         raise CalfnetError(f"{problems[0] if problems else kinds}.")
-    return usable, problems
+    return list(usable), problems
 
 
 def predict_stills(
@@ -105,7 +96,7 @@ def _predict(predictor: Predictor, image: Path, out: Path, name: Path, confidenc
     for file in (copy, picture):
         file.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(image, copy)
-    write_proposals(copy, Proposer(predictor.classes, lambda _: rows))
+    write_proposals(copy, pixels.shape, rows, predictor.classes)
     picture.write_bytes(cv2.imencode(".jpg", _drawn(pixels, rows, predictor.classes))[1].data)
     boxes = [
         Found(predictor.classes[int(label)], round(score, 3), *(round(side, 1) for side in box))

@@ -143,11 +143,13 @@ def score(
 
 
 def slices(matches: Sequence[Matches]) -> dict[str, list[Matches]]:
-    """Images by condition, under names such as `lighting/night` and `occlusion/heavy`."""
+    """Images by condition, under names such as `lighting/night` and `camera/gate`."""
     groups: dict[str, list[Matches]] = {}
     for item in matches:
         groups.setdefault(f"lighting/{item.sample.lighting}", []).append(item)
         groups.setdefault(f"occlusion/{item.sample.occlusion}", []).append(item)
+        if item.sample.camera:
+            groups.setdefault(f"camera/{item.sample.camera}", []).append(item)
     return dict(sorted(groups.items()))
 
 

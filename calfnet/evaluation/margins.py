@@ -55,7 +55,11 @@ def flat_scores(predictor: "Predictor", dataset: "Dataset", split: "Split") -> d
     names = ("map50", "map50_95", "precision", "recall", "threshold")
     flat = {name: getattr(scores, name) for name in names}
     flat |= {f"map50/class/{keys[name]}": each.map50 for name, each in scores.classes.items()}
-    for name, part in slices(matches).items():
+    parts = slices(matches)
+    safe = class_keys([name.partition("/")[2] for name in parts if name.startswith("camera/")])
+    for name, part in parts.items():
+        kind, _, own = name.partition("/")
+        name = f"camera/{safe[own]}" if kind == "camera" else name
         flat |= {f"map50/{name}": score(part, dataset.classes).map50, f"images/{name}": len(part)}
     return {f"{split}_{name}": value for name, value in flat.items()}
 
@@ -73,5 +77,7 @@ def in_words(name: str, model: Mapping[str, float], baseline: Mapping[str, float
     """One of `flat_scores`, beside the baseline's."""
     _, kind, part = [*name.split("/", 2), "", ""][:3]
     what = "mAP50-95" if name == "val_map50_95" else "mAP50"
-    where = {"": "", "class": f" for {part}"}.get(kind, f" with {part} {kind}")
+    where = {"": "", "class": f" for {part}", "camera": f" on camera {part}"}.get(
+        kind, f" with {part} {kind}"
+    )
     return f"{what}{where} {100 * model[name]:.1f} against {100 * baseline[name]:.1f}"

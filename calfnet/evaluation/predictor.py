@@ -89,12 +89,27 @@ def detect(
     predictor: Predictor, images: Sequence[np.ndarray], confidence: float = 0.25
 ) -> list[np.ndarray]:
     """As `detect_frames`, for RGB images of any size, with boxes in each image's own pixels."""
+    return _in_own_pixels(predictor, images, lambda x: detect_frames(predictor, x, confidence))
+
+
+def locate(
+    predictor: Predictor, images: Sequence[np.ndarray], confidence: float
+) -> list[np.ndarray]:
+    """Likewise for `Predictor.candidates`."""
+    return _in_own_pixels(predictor, images, lambda x: predictor.candidates(x, confidence))
+
+
+def _in_own_pixels(
+    predictor: Predictor,
+    images: Sequence[np.ndarray],
+    find: Callable[[np.ndarray], list[np.ndarray]],
+) -> list[np.ndarray]:
     sizes = [(image.shape[0], image.shape[1]) for image in images]
     shape = predictor.shape or input_shape(sizes, predictor.imgsz)
     frames = np.empty((len(images), *shape, 3), np.uint8)
     for image, frame in zip(images, frames, strict=True):
         letterbox(image, shape, predictor.imgsz, out=frame)
-    results = detect_frames(predictor, frames, confidence)
+    results = find(frames)
     for rows, size in zip(results, sizes, strict=True):
         rows[:, :4] = placement(size, shape, predictor.imgsz).to_image(rows[:, :4])
     return results

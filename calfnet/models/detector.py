@@ -11,7 +11,7 @@ from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.torch_utils import get_flops
 
 from calfnet.errors import CalfnetError, check_ranges
-from calfnet.models.architectures import blueprint_of, build_network
+from calfnet.models.architectures import blueprint_of, build_network, is_architecture
 from calfnet.models.record import TrainingRecord
 
 # The size at which the papers, and Ultralytics, quote FLOPs.
@@ -57,6 +57,14 @@ def new_detector(
         torch.manual_seed(seed)
         network = build_network(blueprint_of(architecture), len(classes))
     return Detector(network=network, architecture=architecture, classes=tuple(classes), imgsz=imgsz)
+
+
+def is_pruned(detector: Detector) -> bool:
+    """Whether it has far fewer FLOPs than its architecture, where calfnet knows that by name."""
+    if not is_architecture(detector.architecture):
+        return False
+    whole = new_detector(detector.architecture, detector.classes)
+    return size_of(detector)["gflops"] < 0.9 * size_of(whole)["gflops"]
 
 
 def fused(network: DetectionModel) -> DetectionModel:

@@ -1,23 +1,20 @@
 """Which images a model has seen, so that no score comes from them."""
 
 import hashlib
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from calfnet.data.dataset import Dataset, Sample, Split
-from calfnet.data.inspection import inspect
-from calfnet.data.recordings import origin, time_order
+from calfnet.data.inspection import thumbnail_of
+from calfnet.data.recordings import PLAIN_NAME, origin, time_order
 from calfnet.data.splits import SHORTEST_BLOCK
-from calfnet.data.twins import TwinFinder
+from calfnet.data.twins import twins_among
 from calfnet.errors import CalfnetError
 from calfnet.models.detector import Detector
 from calfnet.models.record import MARK_BYTES, NAME_BYTES, SCENE_BYTES, TrainingRecord
@@ -32,8 +29,6 @@ SCENE_FRAMES = 7
 SAME_SCENE_BITS = 24
 # A calf may lie as it did in another day's frame of the same name, but not in many.
 COPIED_SHARE = 0.1
-# Such names are given to the frames of any recording, so they tell none from another.
-PLAIN_NAME = re.compile(r"(ima?ge?|frame|pic(ture)?|photo|still|snap(shot)?|dsc|[\W_])*", re.I)
 
 
 class Trained(NamedTuple):
@@ -96,6 +91,13 @@ def unseen(dataset: Dataset, *models: Detector | Trained, split: Split = "val") 
     )
 
 
+def new_images(dataset: Dataset, model: Detector) -> list[Sample]:
+    """The training images that the model has not learnt from, as far as can be told."""
+    record = _presuming(record_for(model, dataset.classes), dataset)
+    seen = _seen(record, dataset) if record.images else set(dataset.samples)
+    return [sample for sample in dataset.split("train") if sample not in seen]
+
+
 def record_for(model: Detector | Trained, classes: Sequence[str]) -> TrainingRecord:
     """Its record as it bears on data of `classes`, none of which stock weights have seen."""
     is_stock = len(set(model.classes) - set(classes)) >= STOCK_CLASSES
@@ -156,18 +158,7 @@ def _seen(record: TrainingRecord, dataset: Dataset) -> set[Sample]:
     # The dataset's own checks have compared its training split with the rest.
     checked = set(dataset.split("train"))
     others = [sample for sample in dataset.samples if sample not in checked and sample not in seen]
-    return seen.union(_twins(others, [sample for sample in trained if sample not in checked]))
-
-
-def _twins(samples: Sequence[Sample], among: Sequence[Sample]) -> Iterator[Sample]:
-    """Those of `samples` that have a near twin in `among`."""
-    among = [sample for sample in among if samples and _thumbnail(sample) is not None]
-    if among:
-        both = [*among, *(sample for sample in samples if _thumbnail(sample) is not None)]
-        finder = TwinFinder(both, [_thumbnail(sample) for sample in both])  # type: ignore[misc]
-        indices = np.arange(len(both))
-        found = finder.find(indices[: len(among)], indices[len(among) :], indices)
-        yield from (both[index] for index in found)
+    return seen.union(twins_among(others, [s for s in trained if s not in checked]))
 
 
 def _recordings(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -209,7 +200,7 @@ def _hash(text: str, size: int) -> bytes:
 
 def _scene(frames: Sequence[Sample]) -> bytes:
     """A difference hash of a recording's background, or nothing if no frame is on this machine."""
-    some = map(_thumbnail, frames[:: -(-len(frames) // SCENE_FRAMES)])
+    some = map(thumbnail_of, frames[:: -(-len(frames) // SCENE_FRAMES)])
     if not (thumbnails := [thumbnail for thumbnail in some if thumbnail is not None]):
         return b""
     background = np.median(thumbnails, axis=0).astype(np.float32)
@@ -223,14 +214,3 @@ def _names_of_scene(entries: np.ndarray, scene: bytes) -> set[bytes]:
         return set()
     differing = np.bitwise_count(entries[:, NAME_BYTES:] ^ np.frombuffer(scene, np.uint8)).sum(1)
     return {name.tobytes() for name in entries[differing <= SAME_SCENE_BITS, :NAME_BYTES]}
-
-
-def _thumbnail(sample: Sample) -> np.ndarray | None:
-    """None for an image that an imported dataset left out, since the store does not hold those."""
-    return _read_thumbnail(sample.path, sample.digest) if sample.path.exists() else None
-
-
-@lru_cache(maxsize=20_000)
-def _read_thumbnail(path: Path, digest: str) -> np.ndarray | None:
-    image = inspect(path)
-    return None if isinstance(image, str) else image.thumbnail

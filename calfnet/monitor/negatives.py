@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
-from calfnet.data.frames.proposals import Proposer, write_proposals
+from calfnet.data.formats.proposals import label_files, write_proposals
+from calfnet.data.images import read_image
 from calfnet.data.video.sampling import Video
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.evaluation.predictor import detect
@@ -25,10 +24,6 @@ def write_negatives(database: ResultsDatabase, outcomes: Iterable[Outcome], fold
     predictor, count = open_predictor(model_of(database)), 0
     mounting = predictor.classes.index(database.settings.mounting)
 
-    def others(pixels: np.ndarray) -> np.ndarray:
-        (rows,) = detect(predictor, [pixels], database.settings.confidence)
-        return rows[rows[:, 5] != mounting]
-
     events = [each.event for each in outcomes if each.kind == "false alarm" and each.event]
     for event in progress(events, "Negatives"):
         if not event.clip:
@@ -41,6 +36,9 @@ def write_negatives(database: ResultsDatabase, outcomes: Iterable[Outcome], fold
                 say(f"Note: {clip} is gone or damaged, so it gives no negative.")
                 continue
             write_jpeg(image, pictures[0][1])
-        write_proposals(image, Proposer(predictor.classes, others))
+        if not label_files(image):
+            pixels = read_image(image)
+            (rows,) = detect(predictor, [pixels], database.settings.confidence)
+            write_proposals(image, pixels.shape, rows[rows[:, 5] != mounting], predictor.classes)
         count += 1
     return count

@@ -62,7 +62,7 @@ def cut_to_fit(
         return fitness(validation_metrics(detector, dataset))
 
     first = cut_without(drops[0])
-    if len(drops) == 1 or not request.may_train:
+    if len(drops) == 1 or not (request.may_train and dataset.split("val")):
         return first
     if (reached := accuracy(first)) >= accuracy(parent) - MARGIN:
         return first

@@ -20,7 +20,8 @@ from calfnet.files import replacing
 from calfnet.store.mirror import mirror
 from calfnet.store.objects import Store, open_store
 
-FORMAT = 1
+# Manifests of format 1 have no camera, and no model-labelled image.
+FORMAT = 2
 IMAGES, VERSIONS, NAMES = "datasets/images/", "datasets/versions/", "datasets/names/"
 SUPPLIED = "datasets/supplied/"
 COLUMNS = [field.name for field in fields(Sample) if field.name not in ("path", "supplied_split")]

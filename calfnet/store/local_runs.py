@@ -21,29 +21,31 @@ from calfnet.training.sparsity import Sparsity
 class LocalRuns:
     """Keeps every run's checkpoint until the result has been written."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+    def __init__(self) -> None:
         self.store = FolderStore(home() / "cache" / "unfinished")
         self.keys: list[str] = []
 
+    def named(self, name: str, start: Detector, dataset: Dataset, settings: Training) -> Detector:
+        say(f"{name.capitalize()}, on {len(dataset.split('train'))} images:")
+        return self.train(start, dataset, settings)
+
     def train(
-        self, start: Detector, settings: Training, sr: float = 0, is_cut: bool = False
+        self,
+        start: Detector,
+        dataset: Dataset,
+        settings: Training,
+        sr: float = 0,
+        is_cut: bool = False,
     ) -> Detector:
-        run = self.dataset.version, weights_digest(start), settings, sr
+        run = dataset.version, weights_digest(start), settings, sr
         self.keys.append(hashlib.sha256(repr(run).encode()).hexdigest())
-        latest: loop.Metrics = {}
-
-        def report(metrics: loop.Metrics) -> None:
-            latest.update(metrics)
-            say(epoch_line(latest, settings.epochs))
-
         return (fine_tune if is_cut else loop.train)(
             start,
-            self.dataset,
+            dataset,
             settings,
             sparsity=Sparsity(sr) if sr else None,
             checkpoints=stored_checkpoints(self.store, self.keys[-1]),
-            report=report,
+            report=lambda metrics: say(epoch_line(metrics, settings.epochs)),
         )
 
     def finish(self, detector: Detector, out: Path) -> None:

@@ -119,6 +119,9 @@ def vet(tracker: Tracker, applicant: Applicant, champion: Any, force: bool) -> d
         say(f"Comparing with {name} on {len(held_out.split('val'))} validation images.")
         files = (found.file, export)
         before, after = (flat_scores(open_predictor(file), held_out, "val") for file in files)
+        for key in (key for key in before if key.startswith("val_map50/camera/")):
+            images = before[key.replace("map50", "images", 1)]
+            say(f"  {in_words(key, after, before)} before, on {images} images")
         misses = found.margins.shortfalls(after, before)
         losses = "; ".join(in_words(n, after, before) for n in misses if misses[n] > ROUNDING)
         objection = losses and f"the model scores below {name}: {losses}."

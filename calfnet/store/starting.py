@@ -1,9 +1,11 @@
-"""The model that a run starts from, given the names on its command line."""
+"""The models that a run starts from and learns from, given the names on its command line."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from calfnet.errors import CalfnetError
+from calfnet.labelling.hub import is_hub_model
+from calfnet.labelling.teacher import Teacher, open_teacher
 from calfnet.models.architectures import is_architecture
 from calfnet.models.detector import Detector, new_detector
 from calfnet.models.pretrained import in_class_order, transfer
@@ -28,3 +30,11 @@ def starting_model(
             raise CalfnetError(f"nothing in {weights} fits {model}. Name its own architecture.")
         say(f"Transferred {share:.1%} of {model}'s parameters from {weights}.")
     return detector if imgsz is None else replace(detector, imgsz=imgsz)
+
+
+def named_teacher(name: str | None, choice: Sequence[str], wanted: Sequence[str]) -> Teacher | None:
+    if not name:
+        if choice:
+            raise CalfnetError("--class chooses among a detector's classes, but none is named.")
+        return None
+    return open_teacher(name if is_hub_model(name) else resolve_model(name), choice, wanted)

@@ -1,6 +1,7 @@
 """From a recipe's name or file, and `--set` pairs, to checked settings."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from calfnet.data.dataset import Dataset
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
+FILE_KEYS = ("data", "model", "weights", "footage", "teacher")
 PROJECT_FILE = Path("calfnet.yaml")
 
 
@@ -27,10 +29,12 @@ def choose_recipe(recipe: str | None, data: str | None) -> str:
     return str(PROJECT_FILE) if PROJECT_FILE.is_file() else "demo"
 
 
-def load_recipe(source: str, assignments: Sequence[str] = (), **options: str | None) -> Recipe:
+def load_recipe(source: str, assignments: Sequence[str] = (), **options: Any) -> Recipe:
     """Read a recipe, then apply `key=value` assignments, then those `options` that are given."""
     tree = assigned(_read(source), assignments)
-    tree |= {key: value for key, value in options.items() if value is not None}
+    tree |= {k: list(v) if isinstance(v, tuple) else v for k, v in options.items() if v}
+    if champion := re.match(r"models:/calfnet-([\w.-]+)", str(tree.get("model"))):
+        tree.setdefault("task", champion[1])
     if tree.get("weights"):
         tree = merged({"dense": {"learning_rate": str(FINE_TUNING_RATE)}}, tree)
     searched: Tree = {}
@@ -53,6 +57,10 @@ def dataset_of(recipe: Recipe) -> "Dataset":
         f"Data: {path.resolve() if path.exists() else recipe.data}, with {len(dataset.samples)}"
         f" images ({train} train, {val} validation, {test} test)"
     )
+    if not val:
+        raise CalfnetError(
+            "models are judged on validation frames, and the data has none labelled."
+        )
     return dataset
 
 
@@ -109,9 +117,15 @@ def _own(source: str) -> Tree:
     if not isinstance(tree, dict):
         raise CalfnetError(f"{source} must hold settings, one `key: value` a line.")
     best = tree["best"] if isinstance(tree.get("best"), dict) else {}
-    for part, key in ((tree, "data"), (tree, "model"), (tree, "weights"), (best, "profile")):
-        if isinstance(part.get(key), str) and part[key] and (path.parent / part[key]).exists():
-            part[key] = str(path.parent / part[key])
+
+    def beside(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(beside, value))
+        is_there = isinstance(value, str) and value and (path.parent / value).exists()
+        return str(path.parent / value) if is_there else value
+
+    for part, keys in ((tree, FILE_KEYS), (best, ("profile",))):
+        part.update({key: beside(part[key]) for key in keys if key in part})
     return tree
 
 

@@ -1,37 +1,42 @@
 """The sweep: dense training, the search among sparsity and pruning trials, and the finalists."""
 
-import itertools
 import math
-import random
 import time
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+from calfnet.data.dataset import Dataset, fingerprint
 from calfnet.deploy.latency import device_name
 from calfnet.deploy.profiling import load_profile, local_profile
 from calfnet.deploy.runtimes import require_runtime
 from calfnet.errors import CalfnetError
 from calfnet.hardware import on_cpu
+from calfnet.labelling.footage import frames_to_learn_from
 from calfnet.models.architectures import is_architecture
-from calfnet.models.provenance import unseen
+from calfnet.models.detector import Detector, is_pruned
+from calfnet.models.provenance import new_images, unseen
 from calfnet.models.weights import weights_digest, weights_file
 from calfnet.progress import say
 from calfnet.pruning.profile import Profile
-from calfnet.pruning.settings import NOTHING
 from calfnet.services.resources import Cluster, Share, require_on_workers
-from calfnet.store.starting import starting_model
+from calfnet.store.starting import named_teacher, starting_model
+from calfnet.sweep.dense import train_dense, with_footage
 from calfnet.sweep.finalists import conclude
 from calfnet.sweep.loading import dataset_of
 from calfnet.sweep.opening import open_sweep
-from calfnet.sweep.recipe import FEWEST_TRIALS, Range, Recipe
-from calfnet.sweep.records import Output, Sweep, Trial
+from calfnet.sweep.recipe import Range, Recipe
+from calfnet.sweep.records import Output, Sweep
 from calfnet.sweep.run_logger import OUT_OF_MEMORY, OUT_OF_TIME, RunLogger
 from calfnet.sweep.runner import Work, is_past, run_trials
 from calfnet.sweep.search import PruningSearch, reason_to_stop
-from calfnet.sweep.selection import accuracy
-from calfnet.sweep.space import Space, plan_space, suffix_of
-from calfnet.sweep.stages import Context, dense_trial, loaded, pruning_trial
+from calfnet.sweep.space import Space, plan_space
+from calfnet.sweep.stages import Context, loaded, pruning_trial
 from calfnet.sweep.study import new_database, open_study
+from calfnet.training.settings import ADAPTING
+
+DEFAULT_SP = Range(2, 30)
 
 
 def run_sweep(recipe: Recipe) -> Sweep:
@@ -44,9 +49,17 @@ def run_sweep(recipe: Recipe) -> Sweep:
     )
     dataset = unseen(dataset, start)
     if not is_architecture(recipe.model):
-        recipe = replace(recipe, dense=replace(recipe.dense, epochs=0))
+        recipe = _for_trained(recipe, start, dataset)
     given = load_profile(goal.profile) if goal.profile else None
-    origin = {"model": start.architecture, "imgsz": start.imgsz, "start": weights_digest(start)}
+    origin: dict[str, Any] = {
+        "model": start.architecture,
+        "imgsz": start.imgsz,
+        "start": weights_digest(start),
+    }
+    teacher = named_teacher(recipe.teacher, recipe.classes, dataset.classes)
+    footage = frames_to_learn_from(list(map(Path, recipe.footage))) if recipe.footage else []
+    if footage:
+        origin["footage"] = fingerprint(footage), teacher and (teacher.identity, teacher.sources)
     logger, cluster = open_sweep(
         "sweep", recipe, dataset, origin | {"profile": given and given.rates}
     )
@@ -60,8 +73,10 @@ def run_sweep(recipe: Recipe) -> Sweep:
         context = Context(
             cache=logger.cache, dataset=sweep.dataset, recipe=recipe, profile=profile, space=space
         )
-        sweep.starts = [logger.cache.add_weights(weights_file(start))]
-        dense = _train_dense(context, cluster, logger)
+        sweep.starts = [weights := logger.cache.add_weights(weights_file(start))]
+        if footage:
+            weights, context = with_footage(footage, teacher, context, weights, cluster, logger)
+        dense = train_dense(context, weights, cluster, logger)
         context = replace(context, dense=Output(weights=dense.weights, metrics=dense.metrics))
         cluster = cluster.packed(partial(loaded, context, dense.weights), recipe.finetune)
         search(partial(pruning_trial, context), space, recipe, cluster, logger, deadline)
@@ -123,45 +138,17 @@ def _profile(sweep: Sweep, given: Profile | None) -> Profile | None:
     return Profile(**sweep.profile)
 
 
-def _train_dense(context: Context, cluster: Cluster, logger: RunLogger) -> Trial:
-    """If dense settings are searched, several models are trained and the most accurate is kept."""
-    sweep, recipe = logger.sweep, context.recipe
-    work, workers = partial(dense_trial, context), recipe.resources.dense_gpus or 1
-    own = {
-        "sp": 1.0,
-        "sr": 0.0,
-        "drop": NOTHING,
-        "activation": "same",
-        "imgsz": context.space.imgsz,
-    }
-
-    def config(name: str, point: dict) -> dict:
-        trial = sweep.begin(name, "dense", own | point)
-        return {} if trial.weights else trial.settings | {"name": name, "start": sweep.starts[0]}
-
-    chosen = {}
-    if searched := {k: v for k, v in recipe.search.settings.items() if k.startswith("dense.")}:
-        rng, count = (
-            random.Random(recipe.dense.seed),
-            max(FEWEST_TRIALS, cluster.capacity(cluster.share(math.inf))),
-        )
-        points = itertools.chain.from_iterable(Space(searched).points(rng) for _ in range(count))
-        named = {
-            f"dense{suffix_of(point, 'dense.')}": point for point in itertools.islice(points, count)
-        }
-        configs = [each for name, point in named.items() if (each := config(name, point))]
-        run_trials(work, configs, cluster.share(len(named)), logger)
-        if finished := [trial for trial in sweep.trials if trial.name in named and trial.weights]:
-            chosen, workers = max(finished, key=accuracy).settings, 1
-    if todo := config("dense", chosen):
-        if not recipe.dense.epochs:  # Scoring a trained model takes less than starting a worker.
-            with on_cpu():
-                work(todo, logger.record)
-        elif workers == 1 or not cluster.train_in_parallel(
-            partial(work, todo), workers, logger.record
-        ):
-            run_trials(work, [todo], cluster.share(1), logger)
-    dense = sweep.begin("dense", "dense", own)
-    if not dense.weights:
-        raise CalfnetError(f"dense training failed: {dense.reason}")
-    return dense
+def _for_trained(recipe: Recipe, model: Detector, dataset: Dataset) -> Recipe:
+    """It trains again only if the data is new to it, and a pruned one need not be cut again."""
+    if new := new_images(dataset, model):
+        say(f"The model has not seen {len(new)} of the training images, so it trains on first.")
+    rate = min(recipe.dense.learning_rate, ADAPTING.learning_rate)
+    dense = replace(recipe.dense, learning_rate=rate)
+    sp = recipe.search.sp
+    if sp == (DEFAULT_SP,) and is_pruned(model):
+        sp = (replace(DEFAULT_SP, low=1.0),)
+    return replace(
+        recipe,
+        dense=dense if new or recipe.footage else replace(dense, epochs=0),
+        search=replace(recipe.search, sp=sp),
+    )

@@ -164,11 +164,16 @@ class Recipe:
     data: str | None = None
     name: str | None = None
     task: str | None = None
-    """The winner is registered as calfnet-TASK. By default, the data's name."""
+    """The winner is registered as calfnet-TASK. By default, `model`'s task or the data's name."""
     model: str = "yolov8n-p2"
     """An architecture, or a trained model, which then takes the place of dense training."""
     weights: str | None = None
     """A model to start dense training from."""
+    footage: tuple[str, ...] = ()
+    """Video or stills without labels, to learn from too."""
+    teacher: str | None = None
+    classes: tuple[str, ...] = ()
+    """Which of the teacher's to take."""
     imgsz: int | None = None
     """By default, a trained model's own, else 640."""
     dense: Training
@@ -184,6 +189,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_ranges(self, 1e-3, math.inf, *["max_minutes"] * (self.max_minutes is not None))
+        if self.teacher and not self.footage:
+            raise CalfnetError("a teacher boxes footage, but none is given. Add --footage.")
 
     @property
     def activations(self) -> tuple[str, ...]:

@@ -112,7 +112,7 @@ class Sweep:
 
     @property
     def dense(self) -> Trial:
-        return self.trial("dense") or self.trials[0]
+        return self.trial("dense") or Trial(name="dense", kind="dense")
 
     @property
     def pruned(self) -> list[Trial]:

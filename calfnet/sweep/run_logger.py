@@ -18,6 +18,7 @@ from calfnet.store.tracking import EXPERIMENT, Run, Status, Tracker
 from calfnet.sweep.cache import StageCache
 from calfnet.sweep.records import Event, Metrics, Sweep, Trial, stored_form, write_sweep
 from calfnet.training.loop import fitness
+from calfnet.training.progress import epoch_line
 
 STATUS: dict[str, Status] = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 SECONDS_BETWEEN_LINES = 15
@@ -160,15 +161,7 @@ class RunLogger(tune.Callback):
         is_due = time.monotonic() > self._spoke.get(trial.name, 0) + SECONDS_BETWEEN_LINES
         if is_due or {"val_map50", "cut_fitness"} & metrics.keys():
             self._spoke[trial.name] = time.monotonic()
-            score = (
-                f", validation mAP50 {metrics['val_map50']:.3f}" if "val_map50" in metrics else ""
-            )
-            score += (
-                f", a cut from it scores {metrics['cut_fitness']:.3f}"
-                if "cut_fitness" in metrics
-                else ""
-            )
-            say(f"{trial.name}: epoch {epoch}{score}")
+            say(f"{trial.name}: {epoch_line(metrics)}")
             self.save()
 
     def _log_end(self, trial: Trial, scales: list[int]) -> None:

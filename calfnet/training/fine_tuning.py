@@ -31,6 +31,8 @@ def fine_tune(
     """
     if not settings.epochs:
         return detector
+    if not dataset.split("val"):
+        return train(detector, dataset, settings, report=report, **options)
     start = {"epoch": 0, **validation_metrics(detector, dataset)}
     history: list[Metrics] = []
     report(start)

@@ -3,12 +3,13 @@
 import io
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from calfnet.data.dataset import Dataset
+from calfnet.data.dataset import Dataset, Sample
 from calfnet.data.decoded import Frames
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import evaluate
@@ -22,7 +23,7 @@ from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, near_zero_share
 from calfnet.training.trainer import Trainer
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 # One image is validated for this many trained on, which keeps validation under a tenth of a run.
 TRAINED_PER_VALIDATED = 25
 # With a patience, a run has stopped gaining once its fitness rises by less than this.
@@ -31,6 +32,8 @@ LEAST_GAIN = 0.005
 COOLING_EPOCHS = 10
 # Below this fitness, a model has learnt too little to tell anything from.
 LEAST_FITNESS = 0.25
+# How often an image may be shown in one epoch.
+MOST_REPEATS = 5
 
 Metrics = dict[str, int | float]
 
@@ -60,17 +63,17 @@ def train(
 ) -> Detector:
     """Train a copy of `detector`, calling `report` for each epoch, resumed ones included.
 
-    Returns the averaged weights of the best validated epoch. With `sparsity` it is the last
-    epoch instead, since the best may come before the penalty has acted.
+    Returns the averaged weights of the best validated epoch. It is the last epoch instead if there
+    is no validation split, and with `sparsity`, as the best may come before the penalty has acted.
     """
     detector = in_class_order(detector, dataset.classes)
     if not settings.epochs:
         return detector
     detector = replace(trained_on(detector, dataset), synthetic=dataset.synthetic)
-    images, validation = dataset.split("train"), dataset.split("val")
+    images, validation = _balanced(dataset.split("train")), dataset.split("val")
     device = best_device()
     trainer = Trainer(detector, Frames(images, detector.imgsz), settings, device, sparsity)
-    interval = math.ceil(TRAINED_PER_VALIDATED * len(validation) / len(images))
+    interval = math.ceil(TRAINED_PER_VALIDATED * len(validation) / len(images)) or 1
     if settings.patience:
         interval = min(interval, math.ceil(settings.patience / 3))
     best, best_fitness = detector.copy(), -1.0
@@ -90,7 +93,7 @@ def train(
         metrics = {"epoch": epoch, **_run_epoch(trainer, place)}
         metrics["epoch_seconds"] = time.monotonic() - began
         left = settings.epochs - place - 1
-        if left % interval == 0 and (not left or epoch > interval / 2):
+        if validation and left % interval == 0 and (not left or epoch > interval / 2):
             candidate = trainer.averaged()
             metrics |= from_rank_zero(validation_metrics(candidate, dataset))
             if sparsity or fitness(metrics) >= best_fitness:
@@ -108,7 +111,22 @@ def train(
             torch.save(state, buffer := io.BytesIO())
             checkpoints.save(buffer.getvalue())
             saved_at = time.monotonic()
-    return best
+    return best if validation else trainer.averaged()
+
+
+def _balanced(images: Sequence[Sample]) -> list[Sample]:
+    """A camera with few frames is shown more often, and so are labelled frames among footage."""
+    counts = Counter((image.camera, image.model_labelled) for image in images)
+    if not counts:
+        raise CalfnetError("the data has no training frames. Label some, or give --footage.")
+    repeats = {kind: round(math.sqrt(max(counts.values()) / n)) for kind, n in counts.items()}
+    return [
+        image
+        for image in images
+        for _ in range(
+            1 if image.model_labelled else min(repeats[image.camera, False], MOST_REPEATS)
+        )
+    ]
 
 
 def validation_metrics(detector: Detector, dataset: Dataset) -> Metrics:

@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 
-def epoch_line(latest: Mapping[str, float], epochs: int) -> str:
-    """One line from the latest value of each metric."""
-    parts = [f"epoch {latest['epoch']:g}/{epochs}"]
-    if "val_map50" in latest:
-        parts.append(f"validation mAP50 {latest['val_map50']:.3f}")
-    if "epoch_seconds" in latest:
-        loss = latest["box_loss"] + latest["class_loss"] + latest["dfl_loss"]
-        left = timedelta(seconds=round((epochs - latest["epoch"]) * latest["epoch_seconds"]))
-        parts += [f"loss {loss:.2f}", f"{left} left"]
+def epoch_line(metrics: Mapping[str, float], epochs: int = 0) -> str:
+    """What is known of one epoch, in a run of `epochs` if that is known."""
+    parts = [f"epoch {metrics['epoch']:g}" + f"/{epochs}" * bool(epochs)]
+    if "val_map50" in metrics:
+        parts.append(f"validation mAP50 {metrics['val_map50']:.3f}")
+    if "cut_fitness" in metrics:
+        parts.append(f"a cut from it scores {metrics['cut_fitness']:.3f}")
+    if "epoch_seconds" in metrics:
+        parts.append(
+            f"loss {metrics['box_loss'] + metrics['class_loss'] + metrics['dfl_loss']:.2f}"
+        )
+        left = timedelta(seconds=round((epochs - metrics["epoch"]) * metrics["epoch_seconds"]))
+        parts += [f"{left} left"] * bool(epochs)
     return ", ".join(parts)

@@ -13,15 +13,18 @@ import ray
 from click.testing import CliRunner
 
 from calfnet.cli import main
+from calfnet.data.pen_dataset import pen_dataset
 from calfnet.deploy.latency import Latency
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import evaluate
 from calfnet.models.detector import size_of
+from calfnet.models.provenance import trained_on
+from calfnet.models.record import TrainingRecord
 from calfnet.models.weights import load_detector, save_detector
 from calfnet.services.cluster import start_local_ray
 from calfnet.store.objects import open_store
-from calfnet.store.registry import fetch_report, promote, resolve_model
+from calfnet.store.registry import fetch_report, promote, promote_file, resolve_model
 from calfnet.store.sweep_runs import find_sweep, trial_runs
 from calfnet.store.tracking import connect_tracking
 from calfnet.sweep import pipeline
@@ -244,6 +247,23 @@ def test_another_device_may_choose_anew(one_trial, profile_file, monkeypatch):
     assert b"Ship sp1.2-sr0-lamp" in fetch_report("timed")
     monkeypatch.setattr("ray.tune.Tuner", None)
     assert run_sweep(recipe).best.name == best["name"] == "sp1.2-sr0-lamp"
+
+
+def test_a_champion_learns_from_new_frames_and_footage_and_keeps_its_task(
+    recipe, dense, pen, pen_folder, tmp_path
+):
+    half = trained_on(replace(dense, record=TrainingRecord()), pen.split("train")[:48])
+    save_detector(half, weights := tmp_path / "half.safetensors")
+    promote_file(str(weights), str(pen_folder), "yard")
+    footage = pen_dataset(tmp_path / "footage", {"train": 2}, 8, 192, 5, animals=3, length=4.5)
+    changes = [f"footage={footage.samples[0].path.parent}", "search.sp=1.2", "search.sr=0"]
+    changes += ["dense.epochs=1", "finetune.epochs=0", "imgsz=96"]
+    sweep = run_sweep(recipe(*changes, model="models:/calfnet-yard@champion"))
+    assert [trial.name for trial in sweep.trials[:2]] == ["labeller", "dense"]
+    record = load_detector(sweep.weights).record
+    assert record.images >= trained_on(dense, pen).record.images
+    assert len(record.images - dense.record.images) >= 8
+    assert promote(sweep.run_id, force=True) == ("calfnet-yard", 2)
 
 
 def test_a_smaller_input_and_training_settings_are_searched_too(recipe):

@@ -40,6 +40,8 @@ class Entry:
     recording: str | None = None
     lighting: str | None = None
     occlusion: str | None = None
+    camera: str = ""
+    model_labelled: bool = False
     faulty: bool = False
 
 

@@ -20,6 +20,8 @@ def as_export(dataset: Dataset) -> Export:
             recording=sample.recording,
             lighting=sample.lighting,
             occlusion=sample.occlusion,
+            camera=sample.camera,
+            model_labelled=sample.model_labelled,
         )
         for sample in dataset.samples
     ]

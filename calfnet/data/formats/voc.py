@@ -48,9 +48,9 @@ def _read_objects(export: Export, entry: Entry, root: etree._Element) -> None:
     if root.tag != "annotation":
         export.error(entry, "unreadable labels", f"starts with <{root.tag}>, not <annotation>")
     if root.findtext("source/annotation") == MODEL_LABELLED:
-        export.note(
-            entry, MODEL_LABELLED, "model-labelled, and not saved by a labelling tool since"
-        )
+        entry.model_labelled = True
+        message = "model-labelled, and not saved by a labelling tool since, so it only trains"
+        export.note(entry, MODEL_LABELLED, message)
     entry.stated_size = stated_size(root.findtext("size/width"), root.findtext("size/height"))
     for item in root.iterfind("object"):
         if item.findtext("deleted", "").strip() == "1":

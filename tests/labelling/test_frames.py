@@ -8,19 +8,19 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+import cv2
 import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
 
 from calfnet.cli import main
-from calfnet.data.frames import candidates
-from calfnet.data.frames.choice import choose_frames
-from calfnet.data.frames.dino import Dino
-from calfnet.data.frames.proposals import Proposer
 from calfnet.data.images import read_image
 from calfnet.data.video.sampling import Video
 from calfnet.errors import CalfnetError
+from calfnet.labelling import embeddings
+from calfnet.labelling.choice import choose_frames
+from calfnet.labelling.dino import Dino
 from calfnet.models.detector import new_detector
 from calfnet.models.weights import save_detector
 from tests.data.exports import check, found
@@ -85,7 +85,9 @@ def test_a_rare_sight_is_chosen_and_each_file_shows_its_stated_time(choose, tmp_
         assert abs(shown - pictures()[second]).mean() < 7
 
 
-def test_an_interrupted_run_resumes_and_a_finished_one_embeds_nothing(choose, monkeypatch):
+def test_an_interrupted_run_resumes_and_a_finished_one_embeds_nothing(
+    choose, monkeypatch, calfnet_home
+):
     batches, embed = [], Dino.embed
 
     def counted(self, images):
@@ -95,27 +97,56 @@ def test_an_interrupted_run_resumes_and_a_finished_one_embeds_nothing(choose, mo
         return embed(self, images)
 
     monkeypatch.setattr(Dino, "embed", counted)
-    monkeypatch.setattr(candidates, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(embeddings, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         choose()
     resumed = choose()
     assert choose() == resumed
     assert batches == [16, 16, 16, 16, 12]
-    resumed.frames[0].footage.checkpoint.unlink()
+    shutil.rmtree(calfnet_home / "cache/embeddings")
     assert choose() == resumed
 
 
-def test_proposals_import_as_model_labelled_and_never_replace_corrections(choose, tmp_path):
-    rows = np.array([[4, 8, 40, 40, 0.9, 1], [4, 8, 40, 40, 0.3, 0]])
-    proposer = Proposer(["lying", "<站立>"], lambda image: rows)
-    first = tmp_path / "out" / choose(proposer=proposer).frames[0].name
-    checked = check(tmp_path / "out")
+def command(*words):
+    done = CliRunner().invoke(main, ["data", "frames", *map(str, words), "--json"])
+    assert done.exit_code == 0, done.output
+    return [Path(file["image"]) for file in json.loads(done.stdout)["files"]]
+
+
+def test_a_hub_detector_s_boxes_only_train_and_never_replace_corrections(
+    embedder, hub_detector, tmp_path
+):
+    video, out = write_video(tmp_path / "pen.mp4", pictures()), tmp_path / "out"
+    options = [video, "--count", 4, "--out", out, "--embedder", embedder, "--model", hub_detector]
+    first, *_ = command(*options, "--class", "<站立>=cow+horse")
+    checked = check(out)
     assert checked.boxes == {"<站立>": 4} and len(found(checked, "model-labelled")) == 4
-    assert len({sample.recording for sample in checked.dataset.samples}) == 1
+    for sample in checked.dataset.samples:
+        assert (sample.split, sample.model_labelled) == ("train", True)
+        assert sample.boxes == ((0, 16, 12, 48, 36),)
     first.with_suffix(".xml").write_text("corrected")
-    choose(proposer=proposer)
+    assert first not in command(*options)
     assert first.with_suffix(".xml").read_text() == "corrected"
-    assert (tmp_path / "out/frames.csv").read_text().count("\n") == 5
+
+
+def test_stills_are_copied_and_scenes_that_have_labels_are_passed_over(embedder, tmp_path):
+    for second, picture in enumerate(pictures()):
+        folder = tmp_path / ("labelled" if second in (0, 31) else "stills")
+        folder.mkdir(exist_ok=True)
+        cv2.imwrite(folder / f"{second}.png", picture[..., ::-1])
+        if second in (0, 31):
+            (folder / f"{second}.txt").write_text("0 .5 .5 .5 .5")
+    (tmp_path / "labelled/classes.txt").write_text("calf")
+    shutil.copy(tmp_path / "labelled/31.png", tmp_path / "stills/copy.png")
+
+    def red(*words):
+        options = ["--count", 2, "--embedder", embedder, "--out", tmp_path / f"out{len(words)}"]
+        return [
+            read_image(f)[20, 20, 2] < 50 for f in command(tmp_path / "stills", *options, *words)
+        ]
+
+    assert sorted(red()) == [False, True]
+    assert red("--data", tmp_path / "labelled") == [False, False]
 
 
 def test_the_command_proposes_boxes_with_a_detector(embedder, tmp_path):
@@ -156,7 +187,7 @@ def test_a_rotated_video_gives_upright_frames(tmp_path):
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):
-    with pytest.raises(CalfnetError, match="Cannot load the embedding model"):
+    with pytest.raises(CalfnetError, match="Cannot load the model"):
         Dino(str(tmp_path))
 
 

@@ -1,1 +1,0 @@
-"""Frames worth labelling: sample, embed with DINO, cluster, and keep one frame of each cluster."""

@@ -1,0 +1,1 @@
+"""Doing with fewer labels: choosing frames, proposing boxes, and learning from footage."""
