@@ -32,7 +32,7 @@ from calfnet.sweep import stages
 from calfnet.sweep.loading import dataset_of, load_recipe
 from calfnet.sweep.opening import open_sweep
 from calfnet.sweep.pipeline import search
-from calfnet.sweep.records import Event, Metrics, Output, Point
+from calfnet.sweep.records import Metrics, Output, Point, Progress
 from calfnet.sweep.space import plan_space
 
 DENSE = {"val_map50": 0.9, "val_map50_95": 0.6, "gflops": 12.2}
@@ -62,7 +62,7 @@ def stand_in(
         waited[0] += seconds * epochs
 
     def run_stage(stage: stages.Stage, _: Any, name: str, report: Any, done: int = 0) -> Output:
-        report(Event(trial=name, stage=stage.key))
+        report(Progress(trial=name, stage=stage.key))
         context.cache.output(stage.key)
         wait(CUT * bool(stage.cut) + EXPORT * bool(stage.export))
         cut, epochs = point | {"sp": stage.cut.sp if stage.cut else point["sp"]}, 0
@@ -73,7 +73,7 @@ def stand_in(
             wait(FINE_TUNING_EPOCH if stage.fine_tunes else 1)
             validated = scores(cut, parent_epochs[0], epoch / epochs) if epoch % 5 == 0 else {}
             report(
-                Event(trial=name, epochs=[{"epoch": done + epoch, "box_loss": 1.0, **validated}])
+                Progress(trial=name, epochs=[{"epoch": done + epoch, "box_loss": 1.0, **validated}])
             )
         if stage.export:
             return replace(model, metrics={})

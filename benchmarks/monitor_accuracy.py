@@ -27,10 +27,10 @@ from benchmarks.monitor_videos import (
 )
 from calfnet.cli.output import table
 from calfnet.data.pen import BEHAVIOURS, DEPTH, WIDTH
-from calfnet.monitor.database import ResultsDatabase
 from calfnet.monitor.records import Event
 from calfnet.monitor.run import monitor
-from calfnet.monitor.scoring import pairs
+from calfnet.monitor.storage.database import ResultsDatabase
+from calfnet.monitor.validation.scoring import pairs
 
 SECONDS, FPS, SHORTEST = 300, 4, 2.95
 

@@ -26,7 +26,7 @@ import psutil
 from benchmarks.monitor_videos import camera_video, repeated, substream_video
 from calfnet.cli.output import table
 from calfnet.monitor import spans
-from calfnet.monitor.database import ResultsDatabase
+from calfnet.monitor.storage.database import ResultsDatabase
 
 
 def find_mediamtx() -> str | None:

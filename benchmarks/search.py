@@ -30,7 +30,7 @@ from calfnet.store.objects import open_store
 from calfnet.sweep.cache import StageCache
 from calfnet.sweep.loading import load_recipe
 from calfnet.sweep.recipe import Recipe
-from calfnet.sweep.records import Event, Metrics, Output, Point, Sweep
+from calfnet.sweep.records import Metrics, Output, Point, Progress, Sweep
 from calfnet.sweep.search import PruningSearch, reason_to_stop
 from calfnet.sweep.selection import shortfall
 from calfnet.sweep.space import Space, plan_space
@@ -111,7 +111,7 @@ def measure(
     context = Context(cache=cache, dataset=version, recipe=recipe, profile=profile, space=space)
 
     def run(work: Callable[..., None], config: Point) -> Output:
-        events: list[Event] = []
+        events: list[Progress] = []
         work(context, config, events.append)
         assert events[-1].output
         return events[-1].output

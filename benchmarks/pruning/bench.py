@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.pen import benchmark_pen
 from calfnet.data.dataset import Dataset, Split
 from calfnet.data.loading import load_dataset
-from calfnet.data.recordings import time_order
+from calfnet.data.splitting.recordings import time_order
 from calfnet.evaluation.accuracy import Matches, match, score
 from calfnet.evaluation.bootstrap import gain_intervals, unit_of
 from calfnet.evaluation.predictor import torch_predictor

@@ -15,7 +15,7 @@ from calfnet.environment import home
 from calfnet.errors import CalfnetError
 
 if TYPE_CHECKING:
-    from calfnet.data.checking import Checked
+    from calfnet.data.checks.checking import Checked
     from calfnet.data.dataset import Split
 
 FORMATS = ("yolo", "voc", "coco", "cvat", "via", "via2", "labelme")
@@ -92,7 +92,7 @@ def check(sources: Sequence[str], sheet: Path | None, as_json: bool, **choices: 
 
     Example: calfnet data check barn/ --sheet sheet.jpg
     """
-    from calfnet.data.contact_sheet import write_contact_sheet
+    from calfnet.data.checks.contact_sheet import write_contact_sheet
 
     if sheet and sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
         raise CalfnetError(f"--sheet {sheet} must end in .jpg or .png.")
@@ -129,7 +129,7 @@ def import_(sources: Sequence[str], name: str, as_json: bool, **choices: Any) ->
 
     Example: calfnet data import june/ july.zip --name barn --rename "lying down=lying"
     """
-    from calfnet.data.splits import split_record
+    from calfnet.data.splitting.splits import split_record
     from calfnet.progress import say
     from calfnet.store import datasets
     from calfnet.store.objects import open_store
@@ -185,7 +185,7 @@ def list_(as_json: bool) -> None:
 def _check(
     sources: Sequence[str], choices: dict[str, Any], record: dict[str, "Split"]
 ) -> "Checked":
-    from calfnet.data.checking import Choices, check_dataset
+    from calfnet.data.checks.checking import Choices, check_dataset
     from calfnet.data.loading import remembered_split
     from calfnet.store.datasets import find_source
 

@@ -15,7 +15,7 @@ from calfnet.cli.options import (
     recipe_option,
     set_option,
 )
-from calfnet.cli.output import emit, json_option, table
+from calfnet.cli.output import emit, json_option, show_stages, table
 from calfnet.errors import CalfnetError
 from calfnet.pruning.settings import Method
 
@@ -135,7 +135,8 @@ def explain(
 @click.option("--split", type=SPLITS, help="Default: test, or val if the data has no test split.")
 @click.option("--name", help="The comparison's name in MLflow.")
 @set_option
-@out_option("Write the table as OUT.md and OUT.csv.")
+@out_option("Write the tables as OUT.md and OUT.csv, and the methods' charts as OUT-*.png.")
+@click.option("--dry-run", is_flag=True, help="Check any data, print the trainings, and stop.")
 @json_option
 def compare(
     models: tuple[str, ...],
@@ -145,6 +146,7 @@ def compare(
     split: Any,
     assignments: list[str],
     out: Path | None,
+    dry_run: bool,
     as_json: bool,
     **options: str | None,
 ) -> None:
@@ -158,7 +160,7 @@ def compare(
     from calfnet.deploy.comparison import as_markdown, unseen_by_files, write_comparison
     from calfnet.models.architectures import is_architecture
     from calfnet.store.registry import resolve_model
-    from calfnet.sweep.compare import run_comparison
+    from calfnet.sweep.compare import plan_comparison, run_comparison
     from calfnet.sweep.loading import dataset_of, load_recipe
 
     settings = load_recipe(recipe or "default", assignments, **options)
@@ -167,8 +169,25 @@ def compare(
     if not (plan.models or plan.methods):
         raise CalfnetError("name models or --method, or --recipe paper or mounting for its table.")
     stem = out and (out.with_suffix("") if out.suffix in (".md", ".csv") else out)
-    for suffix in (".md", ".csv") if stem else ():
+    for suffix in (
+        (".md", ".csv", *["-scales.png", "-channels.png"] * bool(plan.methods)) if stem else ()
+    ):
         check_output(Path(f"{stem}{suffix}"), *plan.models, settings.data, recipe)
+    if dry_run:
+        if settings.data:
+            dataset_of(settings)
+        dense, sparse, pruned = plan_comparison(replace(settings, compare=plan))
+        stages = [
+            (
+                "dense",
+                sum(bool(point["dense.epochs"]) for point in dense.values()),
+                settings.dense.epochs,
+            ),
+            ("sparsity", len(sparse), settings.sparse_lengths({"sr": 1})[0]),
+            ("prune and fine-tune", len(pruned), settings.finetune.epochs),
+        ]
+        show_stages(stages, [], {}, as_json)
+        return
     dataset = dataset_of(settings)
     split = split or ("test" if dataset.split("test") else "val")
     named = [*plan.models, *[settings.model] * bool(plan.methods)]

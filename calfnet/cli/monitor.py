@@ -107,8 +107,8 @@ def monitor(
     """
     from calfnet.deploy.runtimes import runtime_of
     from calfnet.monitor import run
-    from calfnet.monitor.logins import LoginRefusedError
-    from calfnet.monitor.notify import Alerts
+    from calfnet.monitor.alerts.notify import Alerts
+    from calfnet.monitor.footage.logins import LoginRefusedError
 
     path, name = Path(model).expanduser() if model else None, ""
     if model and model.startswith("models:"):
@@ -192,12 +192,12 @@ def score(
     Example: calfnet score results/ mounts.csv --negatives negatives/
     """
     from calfnet.cli.destination import check_output
-    from calfnet.monitor import scoring
-    from calfnet.monitor.database import ResultsDatabase
-    from calfnet.monitor.negatives import write_negatives
-    from calfnet.monitor.observer_log import read_log
-    from calfnet.monitor.results import SCORE
-    from calfnet.monitor.tables import TIMES, times, write_table
+    from calfnet.monitor.reports.tables import TIMES, times, write_table
+    from calfnet.monitor.storage.database import ResultsDatabase
+    from calfnet.monitor.storage.results import SCORE
+    from calfnet.monitor.validation import scoring
+    from calfnet.monitor.validation.negatives import write_negatives
+    from calfnet.monitor.validation.observer_log import read_log
 
     with closing(ResultsDatabase(results)) as database:
         check_output(results / SCORE, log, option="RESULTS")

@@ -21,6 +21,19 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def show_stages(
+    stages: Sequence[tuple[str, int, int]],
+    notes: Sequence[str],
+    more: Mapping[str, Any],
+    as_json: bool,
+) -> None:
+    """A dry run's result: each stage with its trials and their epochs."""
+    total = sum(trials * epochs for _, trials, epochs in stages)
+    plan = [dict(zip(("stage", "trials", "epochs"), stage, strict=True)) for stage in stages]
+    text = [table(["stage", "trials", "epochs each"], stages), f"{total} epochs at most.", *notes]
+    emit({"stages": plan, "epochs": total, **more}, "\n".join(text), as_json)
+
+
 def _cell(value: Any) -> str:
     if value is None:
         return "-"

@@ -24,7 +24,7 @@ MARKS = {
     "eval": PAGE,
     "report": PAGE,
     "export": rb"calfnet_format",
-    "compare": rb"\A(\| model \| seeds \| |\xef\xbb\xbfmodel,seeds,)",
+    "compare": rb"\A(\| model \| seeds \| |\xef\xbb\xbfmodel,seeds,)|Software\0calfnet compare",
     "score": rb"\A(\xef\xbb\xbf)?camera,outcome,",
 }
 SEARCHED_BYTES = 1 << 20
@@ -79,7 +79,7 @@ def _recognised(file: Path, command: str, inputs: Sequence[Path]) -> bool:
 
 def _is_own_picture(file: Path, command: str, inputs: Sequence[Path]) -> bool:
     """A contact sheet is a grid of tiles. `explain` repeats its image, once for each model."""
-    from calfnet.data.contact_sheet import CAPTION, TILE_HEIGHT, TILE_WIDTH
+    from calfnet.data.checks.contact_sheet import CAPTION, TILE_HEIGHT, TILE_WIDTH
     from calfnet.data.inspection import inspect
 
     if isinstance(picture := inspect(file), str):

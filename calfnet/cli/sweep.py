@@ -18,7 +18,7 @@ from calfnet.cli.options import (
     runtime_option,
     set_option,
 )
-from calfnet.cli.output import emit, json_option, table
+from calfnet.cli.output import emit, json_option, show_stages, table
 from calfnet.errors import CalfnetError
 
 if TYPE_CHECKING:
@@ -159,14 +159,9 @@ def _show_plan(recipe: "Recipe", as_json: bool) -> None:
         ),
         ("prune and fine-tune", int(min(trials, count("") * sizes)), epochs("finetune")),
     ]
-    total = sum(number * length for _, number, length in stages)
-    plan = [dict(zip(("stage", "trials", "epochs"), stage, strict=True)) for stage in stages]
-    choices = (f"{key} {', '.join(map(str, each))}" for key, each in options.items())
-    ending = f"{total} epochs at most" + (
-        ". A larger cluster runs more trials." if not search.trials else "."
-    )
-    text = [table(["stage", "trials", "epochs each"], stages), *choices, ending]
-    emit({"stages": plan, "epochs": total, "settings": asdict(recipe)}, "\n".join(text), as_json)
+    notes = [f"{key} {', '.join(map(str, each))}" for key, each in options.items()]
+    notes += ["A larger cluster runs more trials."] * (not search.trials)
+    show_stages(stages, notes, {"settings": asdict(recipe)}, as_json)
 
 
 def summarise(result: "Sweep", state: str = "finished") -> tuple[dict[str, Any], str]:

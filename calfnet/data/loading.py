@@ -5,9 +5,9 @@ import json
 import os
 from pathlib import Path
 
-from calfnet.data.checking import Choices, check_dataset
+from calfnet.data.checks.checking import Choices, check_dataset
 from calfnet.data.dataset import Dataset, Split
-from calfnet.data.splits import split_record
+from calfnet.data.splitting.splits import split_record
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing

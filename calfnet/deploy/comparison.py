@@ -2,16 +2,16 @@
 
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from calfnet.data.dataset import Dataset, Sample, Split
 from calfnet.data.letterbox import input_shape
 from calfnet.deploy.latency import time_predictor
 from calfnet.deploy.runtimes import facts_in, open_predictor, runtime_of
 from calfnet.errors import CalfnetError
-from calfnet.evaluation.accuracy import Matches, match, score
+from calfnet.evaluation.accuracy import Matches, match, score, slices
 from calfnet.evaluation.outside import match_results
 from calfnet.evaluation.predictor import Predictor, torch_predictor
 from calfnet.models.detector import Detector, size_of
@@ -45,6 +45,8 @@ class Row(NamedTuple):
     name: str
     runs: list[Measured]
     failure: str = ""
+    charts: Mapping[str, Any] = {}
+    """By name, the axes of what was done to this model."""
 
     def means(self) -> Measured:
         """Each column's mean, and under `_sd` its standard deviation if there are several runs."""
@@ -101,6 +103,11 @@ def _run(predictor: Predictor, dataset: Dataset, samples: Sequence[Sample]) -> M
 def _accuracy(matches: Sequence[Matches], dataset: Dataset) -> Measured:
     scores = score(matches, dataset.classes)
     measured = {key: getattr(scores, key) for key in ("precision", "recall", *WITH_SPREAD)}
+    parts = {"class/" + name: each for name, each in scores.classes.items()}
+    measured |= {f"map50/{name}": each.map50 for name, each in parts.items()}
+    measured |= {
+        f"map50/{n}": score(part, dataset.classes).map50 for n, part in slices(matches).items()
+    }
     return {**measured, "f1": statistics.harmonic_mean([scores.precision, scores.recall])}
 
 
@@ -117,16 +124,28 @@ def as_markdown(rows: Sequence[Row], split: str, synthetic: bool) -> str:
     for row in rows:
         cells = (cell(row.means(), key, decimals) for key, (_, decimals) in COLUMNS.items())
         lines.append([plain(row.name), str(len(row.runs)), *cells])
+    parts = _parts(rows)
+    by_part = [["mAP50", *(plain(key.partition("/")[2].replace("/", " ")) for key in parts)]]
+    by_part.append(["---", *["---:"] * len(parts)])
+    by_part += [[plain(row.name), *(cell(row.means(), key, 3) for key in parts)] for row in rows]
     notes = [f"On the {split} split{' of synthetic data' * synthetic}; ± is a standard deviation."]
     notes += [
         f"A run of {plain(row.name)} failed: {plain(row.failure)}" for row in rows if row.failure
     ]
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes, ""])
+    tables = ("\n".join(f"| {' | '.join(line)} |" for line in each) for each in (lines, by_part))
+    return "\n\n".join([*tables, "\n".join(notes)]) + "\n"
+
+
+def _parts(rows: Sequence[Row]) -> list[str]:
+    """The keys of the classes' and the slices' scores."""
+    return list(dict.fromkeys(key for row in rows for key in row.means() if "/" in key))
 
 
 def write_comparison(stem: Path, rows: Sequence[Row], split: str, synthetic: bool) -> None:
-    """Write the table twice, with .md and .csv after `stem`."""
+    """Write the tables twice, with .md and .csv after `stem`, and any charts as -NAME.png."""
+    for name, axes in (chart for row in rows for chart in row.charts.items()):
+        axes.figure.savefig(f"{stem}-{name}.png", metadata={"Software": "calfnet compare"})
     Path(f"{stem}.md").write_text(as_markdown(rows, split, synthetic), "utf-8")
-    keys = [*COLUMNS, *(f"{key}_sd" for key in WITH_SPREAD)]
+    keys = [*COLUMNS, *(f"{key}_sd" for key in WITH_SPREAD), *_parts(rows)]
     lines = ([row.name, len(row.runs), *map(row.means().get, keys)] for row in rows)
     write_csv(Path(f"{stem}.csv"), [["model", "seeds", *keys], *lines])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from calfnet.data.contact_sheet import COLOURS
+from calfnet.data.checks.contact_sheet import COLOURS
 from calfnet.data.formats.folder import IGNORE_FILE, IMAGE_SUFFIXES, normal
 from calfnet.data.formats.proposals import write_proposals
 from calfnet.data.images import read_image

@@ -80,4 +80,4 @@ def in_words(name: str, model: Mapping[str, float], baseline: Mapping[str, float
     where = {"": "", "class": f" for {part}", "camera": f" on camera {part}"}.get(
         kind, f" with {part} {kind}"
     )
-    return f"{what}{where} {100 * model[name]:.1f} against {100 * baseline[name]:.1f}"
+    return f"{what}{where} {model[name]:.3f} against {baseline[name]:.3f}"

@@ -12,7 +12,7 @@ from calfnet.evaluation.bootstrap import intervals, unit_of
 from calfnet.evaluation.mistakes import Mistake, mistakes
 from calfnet.evaluation.pages import Mark, chart, embedded, photo, render
 
-HEADER = ("", "images", "boxes", "P", "R", "mAP50", "95% interval", "mAP50-95")
+HEADER = ("", "mAP50", "mAP50-95", "P", "R", "images", "boxes", "95% interval of mAP50")
 SHOWN_MISTAKES = 6
 
 
@@ -51,12 +51,11 @@ class Summary:
         return [
             [
                 name,
+                *(f"{part[key]:.3f}" for key in ("map50", "map50_95", "precision", "recall")),
                 part.get("images", ""),
                 part["boxes"],
-                *(f"{part[key]:.3f}" for key in ("precision", "recall", "map50")),
                 "{:.3f} to {:.3f}".format(*part["map50_interval"])
                 + " *" * (part.get("resampled", self.fields["resampled"]) == "images"),
-                f"{part['map50_95']:.3f}",
             ]
             for name, part in parts
         ]

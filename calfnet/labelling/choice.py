@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calfnet.data.checks.problems import Problem
 from calfnet.data.dataset import Sample
 from calfnet.data.formats.folder import IMAGE_SUFFIXES, Folder
 from calfnet.data.formats.proposals import label_files, write_proposals
 from calfnet.data.formats.voc import MODEL_LABELLED
 from calfnet.data.images import as_jpeg, read_image
-from calfnet.data.problems import Problem
 from calfnet.data.stills import files_in, inspect_stills
 from calfnet.data.threads import Spread, batched
 from calfnet.data.video.sampling import Video

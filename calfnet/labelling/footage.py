@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from calfnet.data.checks.problems import Problem
 from calfnet.data.dataset import Sample
 from calfnet.data.formats.folder import IMAGE_SUFFIXES
 from calfnet.data.images import as_jpeg
 from calfnet.data.inspection import Inspection
-from calfnet.data.problems import Problem
 from calfnet.data.stills import files_in, inspect_stills, is_still
 from calfnet.data.video.files import VIDEO_SUFFIXES, identity_of, seconds_in, stated_seconds
 from calfnet.data.video.sampling import Video

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from calfnet.data.dataset import Box, Dataset, Sample
-from calfnet.data.model_labelled import apart_from_held_out, with_model_labelled
 from calfnet.data.slices import estimate_occlusion
+from calfnet.data.splitting.model_labelled import apart_from_held_out, with_model_labelled
 from calfnet.data.threads import Spread
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import match_image, score

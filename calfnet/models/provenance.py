@@ -12,9 +12,9 @@ import numpy as np
 
 from calfnet.data.dataset import Dataset, Sample, Split
 from calfnet.data.inspection import thumbnail_of
-from calfnet.data.recordings import PLAIN_NAME, origin, time_order
-from calfnet.data.splits import SHORTEST_BLOCK
-from calfnet.data.twins import twins_among
+from calfnet.data.splitting.near_duplicates import duplicates_among
+from calfnet.data.splitting.recordings import PLAIN_NAME, origin, time_order
+from calfnet.data.splitting.splits import SHORTEST_BLOCK
 from calfnet.errors import CalfnetError
 from calfnet.models.detector import Detector
 from calfnet.models.record import MARK_BYTES, NAME_BYTES, SCENE_BYTES, TrainingRecord
@@ -158,7 +158,7 @@ def _seen(record: TrainingRecord, dataset: Dataset) -> set[Sample]:
     # The dataset's own checks have compared its training split with the rest.
     checked = set(dataset.split("train"))
     others = [sample for sample in dataset.samples if sample not in checked and sample not in seen]
-    return seen.union(twins_among(others, [s for s in trained if s not in checked]))
+    return seen.union(duplicates_among(others, [s for s in trained if s not in checked]))
 
 
 def _recordings(samples: Iterable[Sample]) -> list[list[Sample]]:

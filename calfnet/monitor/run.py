@@ -10,21 +10,21 @@ from typing import Any
 from calfnet.data.threads import Spread
 from calfnet.errors import CalfnetError, nearest
 from calfnet.monitor import spans
-from calfnet.monitor.archive import list_recordings, watch_files
-from calfnet.monitor.budgets import budgets
-from calfnet.monitor.cameras import check_patterns, place_files
-from calfnet.monitor.database import ResultsDatabase
-from calfnet.monitor.live import watch_streams
-from calfnet.monitor.logins import LoginRefusedError
-from calfnet.monitor.notify import Alerts, Notifier
-from calfnet.monitor.recompute import recompute
+from calfnet.monitor.alerts.notify import Alerts, Notifier
+from calfnet.monitor.alerts.webhook import Webhook
+from calfnet.monitor.behaviour.budgets import budgets
+from calfnet.monitor.behaviour.zones import Polygons, read_zones, zone_names
+from calfnet.monitor.footage.archive import list_recordings, watch_files
+from calfnet.monitor.footage.cameras import check_patterns, place_files
+from calfnet.monitor.footage.live import watch_streams
+from calfnet.monitor.footage.logins import LoginRefusedError
+from calfnet.monitor.footage.sources import File, Stream, sources_of
 from calfnet.monitor.records import Camera, Event, Findings
-from calfnet.monitor.results import described, open_results, study_with, write_reports
+from calfnet.monitor.reports.timeline import TIMELINE
 from calfnet.monitor.settings import Study
-from calfnet.monitor.sources import File, Stream, sources_of
-from calfnet.monitor.timeline import TIMELINE
-from calfnet.monitor.webhook import Webhook
-from calfnet.monitor.zones import Polygons, read_zones, zone_names
+from calfnet.monitor.storage.database import ResultsDatabase
+from calfnet.monitor.storage.recompute import recompute
+from calfnet.monitor.storage.results import described, open_results, study_with, write_reports
 from calfnet.progress import say
 
 REPORT_SECONDS = 60

@@ -3,11 +3,12 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+from calfnet.assignments import assigned
 from calfnet.errors import CalfnetError, check_ranges, nearest
 
 LEAST_SCORE = 0.1
@@ -64,17 +65,16 @@ class Settings:
         check_ranges(self, 0, 3600, "lost", "visit_gap")
         check_ranges(self, 0, 30, "mount_gap")
 
-    def assigned(self, assignments: Iterable[str]) -> Self:
+    def assigned(self, assignments: Sequence[str]) -> Self:
         """With each `key=value` applied."""
         kinds: dict[str, Any] = {field.name: field.type for field in fields(self)}
         changes = {}
-        for assignment in assignments:
-            key, _, value = assignment.partition("=")
+        for key, value in assigned({}, assignments).items():
             if key not in kinds:
                 raise CalfnetError(f"there is no setting {key!r}{nearest(key, kinds)}")
             try:
                 changes[key] = kinds[key](value)
-            except ValueError:
+            except (TypeError, ValueError):
                 raise CalfnetError(f"{key} is {value!r}, but must be a number.") from None
         return replace(self, **changes)
 

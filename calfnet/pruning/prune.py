@@ -47,6 +47,8 @@ IMPORTANCE = {
     "lamp": torch_pruning.importance.LAMPImportance,
     # Slim has one threshold for all layers. Scaling by each layer's mean would lift the empty ones.
     "slim": functools.partial(torch_pruning.importance.BNScaleImportance, normalizer=None),
+    "magnitude": torch_pruning.importance.GroupMagnitudeImportance,
+    # It ranks alike, after a penalty of its own.
     "depgraph": torch_pruning.importance.GroupMagnitudeImportance,
     "random": torch_pruning.importance.RandomImportance,
 }

@@ -7,7 +7,7 @@ from typing import Literal
 
 from calfnet.errors import CalfnetError, check_ranges
 
-Method = Literal["lamp", "slim", "depgraph", "random", "reconstruction"]
+Method = Literal["lamp", "magnitude", "slim", "depgraph", "random", "reconstruction"]
 Scope = Literal["layer", "global"]
 Runtime = Literal["onnx", "openvino", "ncnn", "engine", "torch"]
 Activation = Literal["relu", "silu"]

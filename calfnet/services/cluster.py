@@ -23,7 +23,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from calfnet.errors import CalfnetError
 from calfnet.progress import say
-from calfnet.store.objects import Store
+from calfnet.store.interface import Store
 from calfnet.store.servers import running_server
 from calfnet.store.tracking import Tracker
 

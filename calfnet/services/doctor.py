@@ -12,7 +12,8 @@ from calfnet.errors import CalfnetError
 from calfnet.services.cluster import ask_autoscaler, check_shared, connect_ray
 from calfnet.services.gpus import SEE_ALL_GPUS, node_gpus
 from calfnet.services.nodes import node_name, on_node
-from calfnet.store.objects import MissingObjectError, open_store
+from calfnet.store.interface import MissingObjectError
+from calfnet.store.objects import open_store
 from calfnet.store.tracking import connect_tracking
 
 NODE_SECONDS = 120

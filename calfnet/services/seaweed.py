@@ -9,7 +9,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from calfnet.errors import CalfnetError
 from calfnet.services.processes import LOOPBACK, Launch, free_ports
-from calfnet.store.objects import LOCAL_BUCKET
+from calfnet.store.interface import LOCAL_BUCKET
 from calfnet.store.s3 import IMPATIENT, local_client
 from calfnet.store.servers import Server, services_folder
 

@@ -5,7 +5,7 @@ import threading
 
 from calfnet.errors import CalfnetError
 from calfnet.progress import say
-from calfnet.store.objects import DamagedObjectError, MissingObjectError, Store
+from calfnet.store.interface import DamagedObjectError, MissingObjectError, Store
 from calfnet.training.loop import Checkpoints
 
 DIGEST_BYTES = 32

@@ -7,7 +7,7 @@ from typing import Any
 
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
-from calfnet.store.objects import DamagedObjectError, MissingObjectError, Store
+from calfnet.store.interface import DamagedObjectError, MissingObjectError, Store
 
 
 def write_json(store: Store, key: str, fields: dict[str, Any], version: int) -> None:

@@ -17,8 +17,9 @@ from calfnet.data.threads import in_threads
 from calfnet.environment import home
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing
+from calfnet.store.interface import Store
 from calfnet.store.mirror import mirror
-from calfnet.store.objects import Store, open_store
+from calfnet.store.objects import open_store
 
 # Manifests of format 1 have no camera, and no model-labelled image.
 FORMAT = 2

@@ -20,6 +20,7 @@ from calfnet.models.weights import load_detector, save_detector
 from calfnet.progress import say
 from calfnet.store import versions
 from calfnet.store.datasets import import_dataset, read_version, resolve_dataset, stage_dataset
+from calfnet.store.interface import MissingObjectError
 from calfnet.store.logged_models import (
     FILES,
     MODEL_TAG,
@@ -28,7 +29,7 @@ from calfnet.store.logged_models import (
     digest_of,
     log_model,
 )
-from calfnet.store.objects import MissingObjectError, open_store
+from calfnet.store.objects import open_store
 from calfnet.store.sweep_runs import trial_runs
 from calfnet.store.tracking import EXPERIMENT, Tracker
 

@@ -23,7 +23,7 @@ from botocore.exceptions import ConnectionError as ConnectError
 
 from calfnet.errors import CalfnetError
 from calfnet.progress import say
-from calfnet.store.objects import LOCAL_BUCKET, DamagedObjectError, Store
+from calfnet.store.interface import LOCAL_BUCKET, DamagedObjectError, Store
 from calfnet.store.servers import Server, recorded_server
 
 Answer = TypeVar("Answer")

@@ -8,7 +8,7 @@ from calfnet.environment import home
 from calfnet.progress import say
 from calfnet.store.checkpoints import drop_checkpoint
 from calfnet.store.checksums import add_file, local_copy, read_file, read_json, write_json
-from calfnet.store.objects import DamagedObjectError, MissingObjectError, Store
+from calfnet.store.interface import DamagedObjectError, MissingObjectError, Store
 from calfnet.sweep.records import FORMAT_VERSION, Output, Sweep, read_sweep
 
 WEIGHTS, EXPORTS = "weights/{}.safetensors", "exports/{}.onnx"

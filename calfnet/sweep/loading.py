@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calfnet.assignments import Tree, assigned, checked, merged, options_in
+from calfnet.assignments import Tree, assigned, merged
 from calfnet.errors import CalfnetError, nearest
 from calfnet.progress import say
 from calfnet.sweep.recipe import STAGES, Range, Recipe
 from calfnet.training.settings import FINE_TUNING_RATE, Training
+from calfnet.typed_settings import checked, options_in
 from calfnet.yaml_files import read_yaml
 
 if TYPE_CHECKING:

@@ -129,14 +129,18 @@ class Comparison:
 
     models: tuple[str, ...] = ()
     methods: tuple[Method, ...] = ()
-    """Each cuts the recipe's model to `sp`, after sparsity training at `sr`."""
-    sp: float = 3.0
+    """Each cuts the recipe's model to each `sp`, after sparsity training at `sr`."""
+    sp: tuple[float, ...] = (3.0,)
     sr: float = 0.001
+    chart_sr: tuple[float, ...] = ()
+    """Further sparsity runs, for the chart of BatchNorm scales."""
     seeds: int = 3
 
     def __post_init__(self) -> None:
-        check_ranges(self, 1, math.inf, "sp", "seeds")
-        check_ranges(self, 0, 1, "sr")
+        check_ranges(self, 1, math.inf, "seeds")
+        check_ranges(SimpleNamespace(sp=min(self.sp, default=0)), 1, math.inf, "sp")
+        for sr in (self.sr, *self.chart_sr):
+            check_ranges(SimpleNamespace(sr=sr), 0, 1, "sr")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from calfnet.errors import CalfnetError
 from calfnet.evaluation.margins import class_keys
 from calfnet.store.checksums import read_json, write_json
 from calfnet.store.datasets import read_version
-from calfnet.store.objects import Store
+from calfnet.store.interface import Store
 from calfnet.sweep.recipe import Goal
 
 FORMAT_VERSION = 2
@@ -30,7 +30,7 @@ class Output:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Event:
+class Progress:
     """A worker's report on the trial of this name. An output or a failure ends the trial."""
 
     trial: str

@@ -1,6 +1,5 @@
 """A sweep's report: which model to ship, and the evidence."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from calfnet.evaluation.margins import class_keys
 from calfnet.evaluation.pages import Mark, chart, embedded, photo, render
 from calfnet.evaluation.predictor import detect, torch_predictor
 from calfnet.models.detector import Detector
-from calfnet.models.weights import load_detector, widths_of
-from calfnet.pruning.layers import scale_names
+from calfnet.models.weights import load_detector
+from calfnet.pruning.charts import channels_chart
 from calfnet.sweep.cache import StageCache
 from calfnet.sweep.recipe import Goal
 from calfnet.sweep.records import Sweep, Trial
@@ -21,6 +20,7 @@ from calfnet.sweep.selection import shortfall
 from calfnet.sweep.study import importances
 
 SAMPLES, LABELS = 6, 8
+MARKS = {"fine-tuned": "o", "cut, not fine-tuned": "^", "stopped in fine-tuning": "x"}
 
 
 def report_page(sweep: Sweep, dataset: Dataset, cache: StageCache) -> str:
@@ -32,7 +32,9 @@ def report_page(sweep: Sweep, dataset: Dataset, cache: StageCache) -> str:
         detector = load_detector(cache.weights(shown.weights))
         details = {
             "parts": _parts(shown, dense, sweep.goal, dataset),
-            "channels": _channels(load_detector(cache.weights(dense.weights)), detector),
+            "channels": embedded(
+                channels_chart(load_detector(cache.weights(dense.weights)), {"pruned": detector})
+            ),
             "samples": _samples(detector, shown.metrics["val_threshold"], dataset),
         }
     return render(
@@ -52,12 +54,16 @@ def report_page(sweep: Sweep, dataset: Dataset, cache: StageCache) -> str:
 
 def _front(finalists: Sequence[Trial], best: Trial | None, goal: Goal) -> str:
     axes = chart("milliseconds a frame", "validation mAP50")
-    least = 100 * (finalists[0].metrics["val_map50"] - goal.max_drop)
+    least = finalists[0].metrics["val_map50"] - goal.max_drop
     axes.axhline(least, color="grey", linestyle="--", linewidth=1, label="the least that qualifies")
+    unkeyed = {"tab:green": "best", "tab:grey": "unpruned", "tab:blue": "pruned"}
     for trial in finalists:
-        point = trial.metrics["latency_ms"], 100 * trial.metrics["val_map50"]
-        axes.plot(*point, "o", color="tab:green" if trial is best else "tab:blue")
-        text = "dense" if trial.kind == "dense" else f"sp {trial.settings['sp']:.3g}"
+        point = trial.metrics["latency_ms"], trial.metrics["val_map50"]
+        colour = (
+            "tab:green" if trial is best else "tab:grey" if trial.kind == "dense" else "tab:blue"
+        )
+        axes.plot(*point, "o", color=colour, label=unkeyed.pop(colour, None))
+        text = f"sp {trial.settings['sp']:.3g}" * (trial.kind != "dense")
         axes.annotate(text, point, (0, 6), textcoords="offset points", ha="center", size=8)
     axes.margins(0.18)
     axes.set_xlim(left=0)
@@ -68,9 +74,10 @@ def _front(finalists: Sequence[Trial], best: Trial | None, goal: Goal) -> str:
 def _searched(sweep: Sweep) -> str:
     axes = chart("sp", "validation mAP50")
     scored = [trial for trial in sweep.pruned if "val_map50" in trial.metrics]
-    for label, marker, finished in (("finished", "o", True), ("stopped early", "x", False)):
-        trials = [trial for trial in scored if bool(trial.weights) == finished]
-        points = [(t.settings["sp"], 100 * t.metrics["val_map50"]) for t in trials]
+    for label, marker in MARKS.items():
+        if not (trials := [trial for trial in scored if _progress(trial) == label]):
+            continue
+        points = [(t.settings["sp"], t.metrics["val_map50"]) for t in trials]
         axes.plot(*np.reshape(points, (-1, 2)).T, marker, label=label)
         for trial, point in zip(trials[:LABELS], points, strict=False):
             text = f"sr {trial.settings['sr']:g}"
@@ -78,6 +85,12 @@ def _searched(sweep: Sweep) -> str:
     axes.margins(0.18)
     axes.legend(frameon=False, fontsize=8)
     return embedded(axes)
+
+
+def _progress(trial: Trial) -> str:
+    if "box_loss" not in trial.metrics:
+        return "cut, not fine-tuned"
+    return "fine-tuned" if trial.weights else "stopped in fine-tuning"
 
 
 def _parts(trial: Trial, dense: Trial, goal: Goal, dataset: Dataset) -> list[dict[str, Any]]:
@@ -88,7 +101,10 @@ def _parts(trial: Trial, dense: Trial, goal: Goal, dataset: Dataset) -> list[dic
         parts[f"val_map50/class/{class_keys(dataset.classes)[name]}"] = (name, count)
     for key, value in dense.metrics.items():
         if key.startswith("val_images/"):
-            parts[key.replace("images", "map50", 1)] = (key.partition("/")[2], int(value))
+            parts[key.replace("images", "map50", 1)] = (
+                ": ".join(key.split("/", 2)[1:]),
+                int(value),
+            )
     floors = goal.floors(dense.metrics)
     return [
         {
@@ -101,30 +117,6 @@ def _parts(trial: Trial, dense: Trial, goal: Goal, dataset: Dataset) -> list[dic
         for key, (name, count) in parts.items()
         if key in dense.metrics
     ]
-
-
-def _channels(dense: Detector, pruned: Detector) -> str:
-    axes = chart("layer", "channels", (10.5, 2.8))
-    full, kept = _widths(dense), _widths(pruned)
-    for widths, label, colour in ((full, "dense", "lightgrey"), (kept, "pruned", "tab:blue")):
-        axes.bar(
-            range(len(full)), [widths.get(name, 0) for name in full], color=colour, label=label
-        )
-    layers = [name.split(".")[1] for name in full]
-    # A layer of one convolution has no room for a label.
-    starts = {layer: layers.index(layer) for layer in layers if layers.count(layer) > 1}
-    axes.set_xticks(list(starts.values()), [*list(starts)[:-1], "head"], size=8)
-    axes.margins(x=0.005)
-    axes.legend(frameon=False)
-    return embedded(axes)
-
-
-def _widths(detector: Detector) -> dict[str, int]:
-    """Detect's towers go by their scale, since dropping one renumbers the others."""
-    scales, head = scale_names(detector.network), len(detector.network.model) - 1
-    tower = re.compile(rf"(?<=^model\.{head}\.cv[23]\.)\d")
-    widths = widths_of(detector.network)
-    return {tower.sub(lambda level: scales[int(level[0])], name): widths[name] for name in widths}
 
 
 def _samples(detector: Detector, threshold: float, dataset: Dataset) -> list[dict[str, Any]]:

@@ -12,11 +12,11 @@ from typing import Any
 
 from ray import tune
 
-from calfnet.evaluation.pages import chart
 from calfnet.progress import say
+from calfnet.pruning.charts import scales_chart
 from calfnet.store.tracking import EXPERIMENT, Run, Status, Tracker
 from calfnet.sweep.cache import StageCache
-from calfnet.sweep.records import Event, Metrics, Sweep, Trial, stored_form, write_sweep
+from calfnet.sweep.records import Metrics, Progress, Sweep, Trial, stored_form, write_sweep
 from calfnet.training.loop import fitness
 from calfnet.training.progress import epoch_line
 
@@ -58,9 +58,9 @@ class RunLogger(tune.Callback):
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         failure = str(trial.get_error()).strip().splitlines()[-1]
-        self.record(Event(trial=trial.config["name"], failure=failure))
+        self.record(Progress(trial=trial.config["name"], failure=failure))
 
-    def record(self, event: Event) -> None:
+    def record(self, event: Progress) -> None:
         trial = self.sweep.trial(event.trial)
         assert trial
         is_new = trial.name not in self.runs
@@ -173,8 +173,7 @@ class RunLogger(tune.Callback):
         if trial.onnx:
             self.log_model(trial)
         if scales:
-            axes = chart("BatchNorm scale, absolute", "channels")
-            axes.stairs(scales, [edge / 100 for edge in range(len(scales) + 1)], fill=True)
+            axes = scales_chart({trial.name: scales})
             with attaching(run) as folder:
                 axes.figure.figure.savefig(folder / "batchnorm_scales.png")
         run.set_tags({"calfnet.state": trial.state, "calfnet.ran_on": "; ".join(trial.places)})

@@ -21,7 +21,7 @@ from calfnet.hardware import release_freed_memory
 from calfnet.services.gpus import use_given_device
 from calfnet.services.nodes import this_place
 from calfnet.services.resources import Share
-from calfnet.sweep.records import Event, Point, Trial
+from calfnet.sweep.records import Point, Progress, Trial
 from calfnet.sweep.run_logger import RunLogger
 from calfnet.sweep.stages import Report
 from calfnet.training.loop import OutOfMemoryError
@@ -106,7 +106,7 @@ def attempt(work: Work, config: Point, report: Report) -> None:
         work(config, lambda event: report(replace(event, place=this_place())))
     except (CalfnetError, torch.OutOfMemoryError) as error:
         is_crowded = isinstance(error, OutOfMemoryError | torch.OutOfMemoryError)
-        report(Event(trial=config["name"], failure=str(error), out_of_memory=is_crowded))
+        report(Progress(trial=config["name"], failure=str(error), out_of_memory=is_crowded))
 
 
 class _Stopper(tune.Stopper):

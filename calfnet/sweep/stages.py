@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import distributed
 
 from calfnet.data.dataset import Dataset
@@ -30,19 +29,19 @@ from calfnet.store.checkpoints import stored_checkpoints
 from calfnet.store.datasets import stage_dataset
 from calfnet.sweep.cache import StageCache
 from calfnet.sweep.recipe import Recipe, ends
-from calfnet.sweep.records import Event, Metrics, Output, Point
+from calfnet.sweep.records import Metrics, Output, Point, Progress
 from calfnet.sweep.space import SP_STEP, Space, is_grouped
 from calfnet.training.fine_tuning import fine_tune
 from calfnet.training.loop import fitness, train
 from calfnet.training.settings import Training
-from calfnet.training.sparsity import Sparsity, near_zero_share, scale_sizes
+from calfnet.training.sparsity import Sparsity, near_zero_share, scale_histogram
 
 # Raise this when a change to the code changes what a stage gives for the same settings.
 STAGE_VERSION = 2
 # Sparsity training goes on for as long as doubling it adds this much to a cut's fitness.
 LEAST_GAIN = 0.01
 
-Report = Callable[[Event], None]
+Report = Callable[[Progress], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +104,7 @@ def dense_trial(context: Context, config: Point, report: Report) -> None:
     )
     output = run_stage(stage, context, config["name"], report)
     cost = _predicted(context, output) if output.weights else {}
-    report(Event(trial=config["name"], output=replace(output, metrics=output.metrics | cost)))
+    report(Progress(trial=config["name"], output=replace(output, metrics=output.metrics | cost)))
 
 
 def pruning_trial(context: Context, config: Point, report: Report) -> None:
@@ -114,7 +113,7 @@ def pruning_trial(context: Context, config: Point, report: Report) -> None:
     parent = config["parent_weights"] or sparsity_run(context, config, report)
     output = _refit(context, config, parent, name, report)
     cost = _predicted(context, output)
-    report(Event(trial=name, epochs=[{"epoch": 0, **output.metrics, **cost}]))
+    report(Progress(trial=name, epochs=[{"epoch": 0, **output.metrics, **cost}]))
 
     def qualifies(model: Output) -> bool:
         affordable = cost.get("predicted_ms", 0) <= (goal.max_latency_ms or math.inf)
@@ -132,7 +131,7 @@ def pruning_trial(context: Context, config: Point, report: Report) -> None:
         )
         output = run_stage(stage, context, name, report)
     shipped = _shipped(context, output, name, report)
-    report(Event(trial=name, output=replace(shipped, metrics=shipped.metrics | cost)))
+    report(Progress(trial=name, output=replace(shipped, metrics=shipped.metrics | cost)))
 
 
 def sparsity_run(context: Context, point: Point, report: Report) -> str:
@@ -160,12 +159,12 @@ def sparsity_run(context: Context, point: Point, report: Report) -> str:
         output, gain = run_stage(stage, context, name, report, done), math.inf
         if len(lengths) > 1:
             cut = fitness(_refit(context, probe, output.weights, name, report).metrics)
-            report(Event(trial=name, epochs=[{"epoch": length, "cut_fitness": cut}]))
+            report(Progress(trial=name, epochs=[{"epoch": length, "cut_fitness": cut}]))
             gain, best_fitness = cut - best_fitness, cut
         best = output if gain > 0 else best
         if gain < LEAST_GAIN:
             break
-    report(Event(trial=name, output=best))
+    report(Progress(trial=name, output=best))
     return best.weights
 
 
@@ -181,11 +180,11 @@ def _shipped(context: Context, model: Output, name: str, report: Report) -> Outp
 def run_stage(stage: Stage, context: Context, name: str, report: Report, done: int = 0) -> Output:
     """Compute a stage, unless the store has its output. Its epochs are reported after `done`."""
     cache, key, history = context.cache, stage.key, list[Metrics]()
-    report(Event(trial=name, stage=key))
+    report(Progress(trial=name, stage=key))
 
     def record(*epochs: Metrics) -> None:
         history.extend(epochs := tuple(each for each in epochs if each["epoch"]))
-        report(Event(trial=name, epochs=[e | {"epoch": done + e["epoch"]} for e in epochs]))
+        report(Progress(trial=name, epochs=[e | {"epoch": done + e["epoch"]} for e in epochs]))
 
     if output := cache.output(key):
         record(*output.history)
@@ -209,14 +208,13 @@ def run_stage(stage: Stage, context: Context, name: str, report: Report, done: i
     if not is_first:  # Data-parallel workers hold the same weights, which the first one stores.
         return Output(weights="", metrics={})
     scores = flat_scores(torch_predictor(detector), dataset, "val")
-    sizes = (scale_sizes(detector.network).numpy() * 100).clip(0, 299).astype(int)
     output = Output(
         weights=cache.add_weights(weights_file(detector)),
         metrics=size_of(detector)
         | scores
         | {"near_zero_scales": near_zero_share(detector.network)},
         history=history,
-        scales=np.bincount(sizes, minlength=1).tolist(),
+        scales=scale_histogram(detector.network),
     )
     return cache.finish(key, output)
 

@@ -27,7 +27,7 @@ CHECKPOINT_VERSION = 2
 # One image is validated for this many trained on, which keeps validation under a tenth of a run.
 TRAINED_PER_VALIDATED = 25
 # With a patience, a run has stopped gaining once its fitness rises by less than this.
-LEAST_GAIN = 0.005
+LEAST_GAIN = 0.01
 # It then skips ahead to this many last epochs, with their low learning rate and no mosaic.
 COOLING_EPOCHS = 10
 # Below this fitness, a model has learnt too little to tell anything from.
@@ -70,7 +70,10 @@ def train(
     if not settings.epochs:
         return detector
     detector = replace(trained_on(detector, dataset), synthetic=dataset.synthetic)
-    images, validation = _balanced(dataset.split("train")), dataset.split("val")
+    if not dataset.split("train"):
+        raise CalfnetError("the data has no training frames. Label some, or give --footage.")
+    images = _balanced(dataset.split("train")) if settings.balance else dataset.split("train")
+    validation = dataset.split("val")
     device = best_device()
     trainer = Trainer(detector, Frames(images, detector.imgsz), settings, device, sparsity)
     interval = math.ceil(TRAINED_PER_VALIDATED * len(validation) / len(images)) or 1
@@ -115,10 +118,8 @@ def train(
 
 
 def _balanced(images: Sequence[Sample]) -> list[Sample]:
-    """A camera with few frames is shown more often, and so are labelled frames among footage."""
+    """Each kind is repeated by the root of how many times rarer it is than the commonest."""
     counts = Counter((image.camera, image.model_labelled) for image in images)
-    if not counts:
-        raise CalfnetError("the data has no training frames. Label some, or give --footage.")
     repeats = {kind: round(math.sqrt(max(counts.values()) / n)) for kind, n in counts.items()}
     return [
         image

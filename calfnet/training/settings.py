@@ -63,6 +63,10 @@ class Training:
     augmentation: Augmentation = field(default_factory=Augmentation)
     ease: bool = True
     """In fine-tuning, ease the augmentation for a model that does not overfit."""
+    balance: bool = True
+    """Show a camera with few frames more often, and likewise labelled frames among footage."""
+    rescale_penalty: bool = True
+    """In sparsity training, give a short run the whole penalty of the paper's 500 epochs."""
     seed: int = 0
 
     def __post_init__(self) -> None:

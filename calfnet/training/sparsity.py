@@ -28,6 +28,11 @@ def scale_sizes(network: nn.Module) -> Tensor:
     return torch.cat([torch.empty(0), *scales_of(network)]).detach().abs()
 
 
+def scale_histogram(network: nn.Module) -> list[int]:
+    """How many scales lie in each hundredth, up to 3."""
+    return (scale_sizes(network) * 100).clamp(max=299).long().bincount(minlength=1).tolist()
+
+
 def near_zero_share(network: nn.Module) -> float:
     """The share of BatchNorm scales below 0.01."""
     sizes = scale_sizes(network)

@@ -66,15 +66,17 @@ class Trainer:
         self.batches = math.ceil(len(frames) / settings.batch)
         self.steps = math.ceil(self.batches / settings.accumulate)
         self.rates = schedule(settings, self.steps * settings.epochs)
-        seen = len(frames) * settings.epochs
-        self.pulls = pulls(sparsity.rate if sparsity else 0, self.rates, seen)
-        self.penalise = sparsity.penalty(self.network) if sparsity else None
-
         self.clip = CLIP_PER_IMAGE * settings.batch * settings.accumulate
-        scale_rate = scale_step(self.rates, seen) * (1 - settings.momentum) / self.clip
-        self.optimisers = optimisers_for(
-            self.network, settings, self.dtype, scale_rate if sparsity else None
-        )
+        self.penalise = sparsity.penalty(self.network) if sparsity else None
+        sr, seen = sparsity.rate if sparsity else 0, len(frames) * settings.epochs
+        if sparsity and settings.rescale_penalty:
+            self.pulls = pulls(sr, self.rates, seen)
+            scale_rate = scale_step(self.rates, seen) * (1 - settings.momentum) / self.clip
+        else:
+            # As far as SGD would move a scale whose gradient had sr added to it.
+            step, scale_rate = sr * settings.learning_rate / (1 - settings.momentum), None
+            self.pulls = [step * rate for rate in self.rates]
+        self.optimisers = optimisers_for(self.network, settings, self.dtype, scale_rate)
         for group in self._groups():
             group["peak"] = group["lr"]
             # Sums need tensors of their own: a CUDA graph writes each gradient over the last.

@@ -128,9 +128,11 @@ def test_a_dry_run_gives_the_paper_s_stages_and_starts_nothing(calfnet_home):
     assert [(stage["trials"], stage["epochs"]) for stage in plan["stages"]] == [
         (1, 300),
         (12, 500),
-        (48, 250),
+        (60, 250),
     ]
     assert not (calfnet_home / "store").exists()
+    stages = run("compare", "--recipe", "paper", "--dry-run")["stages"]
+    assert [stage["trials"] for stage in stages] == [7 * 3, 2 * 3 + 5, 5 * 2 * 3]
     most = 100 + 2 * 500 + 6 * 30
     assert run("sweep", "--recipe", "default", "--dry-run")["epochs"] == most
     assert "Give --data" in run("sweep", "--recipe", "paper")

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import yaml
 
-from calfnet.data.checking import Choices, check_dataset
+from calfnet.data.checks.checking import Choices, check_dataset
 
 CLASSES = ["lying down", "allaité", "站立"]
 

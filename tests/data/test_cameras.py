@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from calfnet.data.checking import Choices, check_dataset
+from calfnet.data.checks.checking import Choices, check_dataset
 
 
 def film(folder, name, camera, count, night=False):

@@ -8,7 +8,7 @@ import pytest
 
 from calfnet.data.dataset import SPLITS, count_boxes
 from calfnet.data.loading import load_dataset
-from calfnet.data.splits import split_record
+from calfnet.data.splitting.splits import split_record
 from calfnet.errors import CalfnetError
 from tests.data import exports
 from tests.data.exports import CLASSES, check, content, footage, found, save, stills, truth
@@ -25,7 +25,7 @@ def splits_by_pen(dataset):
     return splits
 
 
-def twin_of(item, name, split):
+def duplicate_of(item, name, split):
     noise = np.random.default_rng(0).normal(8, 3, item.pixels.shape)
     return replace(
         item, name=name, split=split, pixels=(item.pixels + noise).clip(0, 255).astype(np.uint8)
@@ -90,9 +90,12 @@ def test_a_stray_frame_joins_its_recording(tmp_path):
     ]
 
 
-def test_isolated_twins_and_copies_leave_train_and_the_split_is_kept(tmp_path):
+def test_isolated_duplicates_and_copies_leave_train_and_the_split_is_kept(tmp_path):
     items = stills(count=12)
-    items += [twin_of(items[0], "again.jpg", "val"), replace(items[1], name="b.jpg", split="test")]
+    items += [
+        duplicate_of(items[0], "again.jpg", "val"),
+        replace(items[1], name="b.jpg", split="test"),
+    ]
     checked = check(exports.ultralytics(tmp_path, items))
     assert content(checked.dataset) == truth(items[2:])
     assert [p.file[-12:] for kind in ("near twin", "copy") for p in found(checked, kind)] == [
@@ -101,9 +104,9 @@ def test_isolated_twins_and_copies_leave_train_and_the_split_is_kept(tmp_path):
     ]
 
 
-def test_twins_with_unrelated_names_end_in_one_split(tmp_path):
+def test_duplicates_with_unrelated_names_end_in_one_split(tmp_path):
     items = [replace(item, split="train") for item in stills(count=20)]
-    items += [twin_of(item, f"{chr(97 + n)}.jpg", "val") for n, item in enumerate(items)]
+    items += [duplicate_of(item, f"{chr(97 + n)}.jpg", "val") for n, item in enumerate(items)]
     checked = check(exports.ultralytics(tmp_path, items))
     splits = {name: split for name, (split, _) in content(checked.dataset).items()}
     assert found(checked, "leaking split") and len(splits) == 40
@@ -111,7 +114,7 @@ def test_twins_with_unrelated_names_end_in_one_split(tmp_path):
 
 
 @pytest.mark.parametrize("animals", [0, 1, 6])
-def test_a_fixed_background_alone_makes_no_twins(tmp_path, animals):
+def test_a_fixed_background_alone_makes_no_duplicates(tmp_path, animals):
     rng = np.random.default_rng(1)
     floor = exports.scene(rng)
     items = [
@@ -130,7 +133,7 @@ def test_a_fixed_background_alone_makes_no_twins(tmp_path, animals):
 def test_plainly_numbered_frames_that_were_split_at_random_are_split_again(tmp_path, name):
     rng = np.random.default_rng(2)
     floor, items = exports.scene(rng), []
-    for number in range(70):  # The animals move too fast to make twins, and a shadow slowly.
+    for number in range(70):  # The animals move too fast to make duplicates, and a shadow slowly.
         shaded = floor.copy()
         shaded[:, number : number + 20] //= 2
         split = SPLITS[rng.choice(3, p=[0.6, 0.2, 0.2])]

@@ -240,7 +240,7 @@ def test_two_sweeps_share_a_stage_which_is_mended_when_damaged(stack, sweep):
     def weights(log):
         return Path(json.loads(re.search(r'^\{"name".*', log, re.MULTILINE)[0])["best"]["weights"])
 
-    settings = ["finetune.epochs=20", "finetune.seed=2", "task=twins"]
+    settings = ["finetune.epochs=20", "finetune.seed=2", "task=duplicates"]
     commands = [[*sweep(name, *settings), "--json"] for name in ("left", "right")]
     left, right = (weights(finish(stack, each)) for each in [stack.on_head(*c) for c in commands])
     assert left.read_bytes() == right.read_bytes()
@@ -259,7 +259,7 @@ def test_two_sweeps_share_a_stage_which_is_mended_when_damaged(stack, sweep):
         store.read(f"weights/{weights(log).parent.name}.safetensors") == weights(log).read_bytes()
     )
     assert not set(leftovers) & set(store.keys("stages/"))
-    served = stack.client("calfnet", "info", "models:/calfnet-twins@champion")
+    served = stack.client("calfnet", "info", "models:/calfnet-duplicates@champion")
     assert served.returncode == 0, served.stderr
 
 

@@ -12,7 +12,7 @@ from calfnet.cli import main
 from calfnet.data.dataset import Dataset
 from calfnet.data.images import as_jpeg, read_image
 from calfnet.data.loading import load_dataset
-from calfnet.data.model_labelled import apart_from_held_out, with_model_labelled
+from calfnet.data.splitting.model_labelled import apart_from_held_out, with_model_labelled
 from calfnet.errors import CalfnetError
 from calfnet.labelling import teacher
 from calfnet.labelling.footage import frames_to_learn_from

@@ -129,11 +129,11 @@ def test_copies_that_were_encoded_again_are_known(barn, blank, tmp_path):
         unseen(encoded_again(dealt(barn, by_video("val", None, None, None)), tmp_path), model)
 
 
-def test_a_twin_of_an_image_that_was_left_out_of_training_is_known(barn, blank):
+def test_a_duplicate_of_an_image_that_was_left_out_of_training_is_known(barn, blank):
     dataset = dealt(barn, by_video("train", "train", "val", "test"))
     first = dataset.split("val")[0]
-    twin = replace(first, name="x.jpg", digest="0", recording="x", split="train")
-    left = unseen(replace(dataset, left_out=(twin,)), trained_on(blank, [twin]))
+    duplicate = replace(first, name="x.jpg", digest="0", recording="x", split="train")
+    left = unseen(replace(dataset, left_out=(duplicate,)), trained_on(blank, [duplicate]))
     assert first.name not in names(left, "val")
     assert len(names(left, "val")) > 20
 

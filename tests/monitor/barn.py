@@ -15,7 +15,7 @@ from onnx.numpy_helper import from_array
 from benchmarks.monitor_videos import write_video
 from calfnet.cli import main
 from calfnet.data.video.decoding import frame_pixels
-from calfnet.monitor.tables import TABLES
+from calfnet.monitor.reports.tables import TABLES
 
 COLOURS = {"mounting": (230, 20, 20), "eating": (20, 230, 20), "lying": (20, 20, 230)}
 ROWS, COLUMNS, CELL = 3, 5, 32

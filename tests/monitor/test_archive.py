@@ -15,7 +15,7 @@ from filelock import FileLock
 from calfnet.data.video.files import stated_seconds
 from calfnet.models.detector import new_detector
 from calfnet.models.weights import save_detector
-from calfnet.monitor import archive
+from calfnet.monitor.footage import archive
 from tests.monitor.barn import BERLIN, DAY, film, rows, run, tables, write_model
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from calfnet.errors import CalfnetError
-from calfnet.monitor.cameras import place_files
-from calfnet.monitor.sources import File
+from calfnet.monitor.footage.cameras import place_files
+from calfnet.monitor.footage.sources import File
 from tests.monitor.barn import BERLIN, DAY, film, rows
 
 START = datetime.fromisoformat("2024-06-12 15:30:05+02:00").timestamp()

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from calfnet.data.images import read_image
-from calfnet.monitor import notify
+from calfnet.monitor.alerts import notify
 from calfnet.monitor.records import Alert, Camera, Findings, Recording
 from tests.monitor.barn import DAY, decoded, film, picture, picture_in, rows, write_model
 from tests.waiting import until

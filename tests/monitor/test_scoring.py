@@ -7,8 +7,8 @@ import pytest
 
 from calfnet.data.images import read_image
 from calfnet.errors import CalfnetError
-from calfnet.monitor.database import ResultsDatabase
-from calfnet.monitor.observer_log import read_log
+from calfnet.monitor.storage.database import ResultsDatabase
+from calfnet.monitor.validation.observer_log import read_log
 from tests.monitor.barn import DAY, film, rows, run
 
 START = datetime(2024, 6, 12, 15, 30).timestamp()

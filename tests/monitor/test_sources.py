@@ -4,8 +4,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from calfnet.errors import CalfnetError
+from calfnet.monitor.footage.sources import sources_of
 from calfnet.monitor.settings import Settings
-from calfnet.monitor.sources import sources_of
 
 
 def test_any_password_reaches_the_camera_and_is_in_no_name_or_key():

@@ -10,7 +10,7 @@ import pytest
 
 from calfnet.data.images import read_image
 from calfnet.errors import CalfnetError
-from calfnet.monitor.zones import Polygon, Zones, read_zones
+from calfnet.monitor.behaviour.zones import Polygon, Zones, read_zones
 from tests.monitor.barn import DAY, decoded, film, rows, run, tables
 
 LEFT = {"name": "feed fence", "points": [[0, 0], [0.4, 0], [0.4, 1], [0, 1]]}

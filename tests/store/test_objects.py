@@ -11,7 +11,8 @@ import pytest
 from botocore.httpsession import URLLib3Session
 
 from calfnet.errors import CalfnetError
-from calfnet.store.objects import MissingObjectError, open_store
+from calfnet.store.interface import MissingObjectError
+from calfnet.store.objects import open_store
 from tests.relay import Relay
 
 

@@ -90,7 +90,7 @@ def test_promotions_and_rollbacks_walk_the_champions_history(sweep, square_detec
 def test_a_regression_is_refused_with_its_figures_unless_forced(sweep, square_detector, squares):
     blind = shifted(square_detector, -30)
     sweep("blind", blind)
-    with pytest.raises(CalfnetError, match=r"dense parent.*for red calf 0\.0 against 9\d\.\d"):
+    with pytest.raises(CalfnetError, match=r"dense parent.*for red calf 0\.000 against 0\.9"):
         promote()
     assert connect_tracking().client.search_registered_models() == []
     good = sweep("good")

@@ -16,9 +16,9 @@ def test_the_paper_recipe_has_the_paper_s_grid_and_none_of_our_additions():
     assert (recipe.imgsz, search.sp, len(search.sr)) == (640, (2.5, 3.0), 6)
     assert search.trials == len(search.sp) * len(search.sr) * len(search.method)
     cuts = [search.cut(3, method) for method in search.method]
-    assert all((cut.scope == "global") == (cut.method == "slim") for cut in cuts)
+    assert all((cut.scope == "global") == (cut.method in ("lamp", "slim")) for cut in cuts)
     assert {(cut.refit, cut.round) for cut in cuts} == {(False, 1)}
-    assert not search.early_stopping
+    assert not (search.early_stopping or recipe.sparse.rescale_penalty or recipe.dense.balance)
 
 
 def test_no_sparsity_is_a_candidate_by_default():

@@ -15,7 +15,7 @@ from calfnet.store.registry import resolve_model
 from calfnet.store.tracking import connect_tracking
 from calfnet.sweep.cache import StageCache
 from calfnet.sweep.recipe import Goal
-from calfnet.sweep.records import Event, Output, Sweep
+from calfnet.sweep.records import Output, Progress, Sweep
 from calfnet.sweep.run_logger import RunLogger
 from tests.store.test_registry import shifted
 
@@ -47,7 +47,7 @@ def sweep(mlflow_uri, square_detector, squares, tmp_path):
                 onnx=cache.add_export(export.path.read_bytes()),
                 metrics={"val_map50": 0.9 + index / 64, "gflops": 1, "latency_ms": latency},
             )
-            logger.record(Event(trial=name, output=output))
+            logger.record(Progress(trial=name, output=output))
             logger.wait()
             logger.run_of(trial).set_tags({"calfnet.best": name == WINNER})
         run.set_tags({"calfnet.best_run": logger.run_of(sweep.trial(WINNER)).id})

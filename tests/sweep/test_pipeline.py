@@ -151,12 +151,21 @@ def test_mlflow_holds_a_child_run_for_each_trial_with_few_and_true_records(swept
         assert (model.status, model.source_run_id) == ("READY", children[trial.name].info.run_id)
 
 
+def test_the_report_shows_its_scores_on_a_phone(swept, page, tmp_path):
+    command("report", swept.name, "--out", str(file := tmp_path / "report.html"))
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(file.as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    score = page.locator("#trials th", has_text="val mAP50").first.bounding_box()
+    assert score["x"] + score["width"] <= 390
+
+
 def test_the_report_opens_with_the_model_to_ship_and_says_what_mattered(swept, browse, tmp_path):
     command("report", swept.name, "--out", str(page := tmp_path / "report.html"))
     document = browse(page)
     assert document.findtext(".//h1") == "Sweep it's a test"
     lead = document.get_element_by_id("verdict").text_content()
-    assert lead.strip().startswith(f"Ship {swept.best.name}")
+    assert lead.strip().startswith("We found a smaller model") and swept.best.name in lead
     rows = document.get_element_by_id("trials").findall(".//tr")[1:]
     assert [row[0].text for row in rows] == [trial.name for trial in swept.trials]
     assert [row[0].text for row in document.get_element_by_id("importances").iter("tr")][1] == "sp"
@@ -368,7 +377,7 @@ def test_a_shortened_paper_recipe_runs_each_method_with_no_refit(narrow_file, pe
     sweep = run_sweep(load_recipe("paper", short, data=str(pen_folder), model=str(narrow_file)))
     assert {(t.settings["method"], t.parent, t.state) for t in sweep.pruned} == {
         (method, "sparse-sr0.001" + "-grouped" * (method == "depgraph"), "finished")
-        for method in ("lamp", "slim", "random", "depgraph")
+        for method in ("lamp", "magnitude", "slim", "random", "depgraph")
     }
     assert all(t.metrics["epoch"] == 1 and "predicted_ms" not in t.metrics for t in sweep.pruned)
     assert sweep.goal.shipped_precision == "fp32"
@@ -408,6 +417,7 @@ def test_a_comparison_trains_each_seed_of_each_method_and_logs_its_table(one_tri
     assert random.runs[0]["params"] != random.runs[1]["params"]
     tracker = connect_tracking()
     (run,) = tracker.search(tracker.experiment_id("calfnet"), "run_name = 'methods'")
-    assert [each.info.status for each in trial_runs(tracker, run)] == ["FINISHED"] * (2 + 4)
+    assert [each.info.status for each in trial_runs(tracker, run)] == ["FINISHED"] * (2 + 4 + 4)
     files = {file.path for file in tracker.client.list_artifacts(run.info.run_id)}
-    assert {"comparison.md", "comparison.csv"} <= files
+    assert {f"comparison{end}" for end in (".md", ".csv", "-scales.png", "-channels.png")} <= files
+    assert {"map50/class/lying", "map50/lighting/day"} <= random.means().keys()

@@ -50,7 +50,7 @@ def test_the_search_grows_with_the_cluster_and_always_tries_no_sparsity():
 
 def test_the_papers_grid_is_run_whole():
     points = drawn(recipe="paper")
-    assert len({(p["sp"], p["sr"], p["method"]) for p in points}) == 2 * 6 * 4
+    assert len({(p["sp"], p["sr"], p["method"]) for p in points}) == 2 * 6 * 5
 
 
 def test_a_training_setting_is_drawn_from_its_range():

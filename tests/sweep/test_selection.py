@@ -49,7 +49,7 @@ def test_a_stopped_trial_never_ranks():
 def test_the_verdict_gives_the_gain_or_the_nearest_miss():
     sweep = sweep_of(trial(3, {"val_map50/class/lying": 0.2}), trial(6, {"val_map50": 0.1}))
     assert verdict(sweep).startswith("No model qualifies")
-    assert "sp3, has mAP50 for lying 20.0 against 80.0" in verdict(sweep)
+    assert "sp3, has mAP50 for lying 0.200 against 0.800" in verdict(sweep)
     sweep.best_name = "sp6"
     assert "3.5 times as fast" in verdict(sweep)
 

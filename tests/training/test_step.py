@@ -64,6 +64,18 @@ def test_kernels_that_share_a_padded_stack_take_the_steps_of_their_own(monkeypat
     torch.testing.assert_close(stepped(), alone)
 
 
+def test_the_paper_s_penalty_moves_a_scale_as_sgd_would(narrow, pen):
+    settings = Training(epochs=2, optimizer="sgd", learning_rate=0.01, rescale_penalty=False)
+    frames, cpu = Frames(pen.split("train"), 96), torch.device("cpu")
+    trainer = Trainer(narrow, frames, settings, cpu, Sparsity(0.001))
+    scale = torch.ones(1, dtype=torch.float64, requires_grad=True)
+    sgd = torch.optim.SGD([scale], 0.01, settings.momentum, nesterov=True)
+    for _ in range(200):
+        before, scale.grad = scale.item(), 0.001 * scale.detach().sign()
+        sgd.step()
+    assert trainer.pulls == pytest.approx([(before - scale.item()) * r for r in trainer.rates])
+
+
 class Waits(TorchDispatchMode):
     """Records the operations for which a host must wait on its GPU."""
 

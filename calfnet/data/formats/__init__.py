@@ -4,7 +4,7 @@ from pathlib import Path
 
 from calfnet.data.archives import unpack
 from calfnet.data.formats import coco, cvat, data_yaml, labelme, via, via2, voc, yolo
-from calfnet.data.formats.export import Export
+from calfnet.data.formats.export import Annotations
 from calfnet.data.formats.folder import ROLE_FOLDERS, Folder, with_suffix
 from calfnet.errors import CalfnetError
 
@@ -22,7 +22,7 @@ ONE_FILE_FORMATS = ("coco", "cvat", "via", "via2")
 SUPPORTED = "calfnet reads YOLO, Pascal VOC, COCO, CVAT XML, VIA and LabelMe"
 
 
-def read_export(source: Path, label_format: str | None = None, prefix: str = "") -> Export:
+def read_export(source: Path, label_format: str | None = None, prefix: str = "") -> Annotations:
     """The labels in a folder, a zip, a data.yaml or one COCO, CVAT or VIA file.
 
     Messages put `prefix` before file names.

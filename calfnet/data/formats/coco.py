@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from calfnet.data.formats.export import MALFORMED, Entry, Export, stated_size
+from calfnet.data.formats.export import MALFORMED, Annotations, Entry, stated_size
 from calfnet.data.formats.folder import Folder, normal, split_in_name
 from calfnet.data.formats.shapes import enclose, turned_corners
 from calfnet.errors import CalfnetError
@@ -18,8 +18,8 @@ def label_files(folder: Folder) -> list[Path]:
     return [f for f in folder.marked(MARKS, ".json") if not f.name.startswith("captions_")]
 
 
-def read(folder: Folder, files: Sequence[Path]) -> Export:
-    export = Export(folder)
+def read(folder: Folder, files: Sequence[Path]) -> Annotations:
+    export = Annotations(folder)
     for file in files:
         try:
             _read_file(export, file, folder.read_json(file))
@@ -33,7 +33,7 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
     return export
 
 
-def _read_file(export: Export, file: Path, content: dict[str, Any]) -> None:
+def _read_file(export: Annotations, file: Path, content: dict[str, Any]) -> None:
     categories = _by_id(content["categories"], "categories")
     used = {str(annotation["category_id"]) for annotation in content["annotations"]}
     parents = {
@@ -67,7 +67,7 @@ def _by_id(items: list[dict[str, Any]], what: str) -> dict[str, dict[str, Any]]:
 
 
 def _read_annotation(
-    export: Export, entry: Entry, annotation: dict[str, Any], names: dict[str, str]
+    export: Annotations, entry: Entry, annotation: dict[str, Any], names: dict[str, str]
 ) -> None:
     what = f"annotation {annotation.get('id')} on {entry.name}"
     if (name := names.get(str(annotation["category_id"]))) is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lxml import etree
 
-from calfnet.data.formats.export import Entry, Export, stated_size
+from calfnet.data.formats.export import Annotations, Entry, stated_size
 from calfnet.data.formats.folder import (
     IMAGE_SUFFIXES,
     Folder,
@@ -26,8 +26,8 @@ def label_files(folder: Folder) -> list[Path]:
     return [file for file in files if folder.xml_root(file) == "annotations"]
 
 
-def read(folder: Folder, files: Sequence[Path]) -> Export:
-    export = Export(folder)
+def read(folder: Folder, files: Sequence[Path]) -> Annotations:
+    export = Annotations(folder)
     for file in files:
         try:
             root = folder.read_xml(file)
@@ -50,7 +50,7 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
     return export
 
 
-def _read_images(export: Export, file: Path, root: etree._Element) -> None:
+def _read_images(export: Annotations, file: Path, root: etree._Element) -> None:
     tasks = _tasks(root)
     for image in root.iterfind("image"):
         entry = _entry(export, file, image.get("name", ""), image, tasks)
@@ -59,7 +59,7 @@ def _read_images(export: Export, file: Path, root: etree._Element) -> None:
             _read_shape(export, entry, shape, shape.get("label", ""))
 
 
-def _read_tracks(export: Export, file: Path, root: etree._Element) -> None:
+def _read_tracks(export: Annotations, file: Path, root: etree._Element) -> None:
     """CVAT writes a track's shape for every frame, so nothing is interpolated here."""
     tasks = _tasks(root)
     entries: dict[tuple[str | None, str], Entry] = {}
@@ -89,7 +89,7 @@ def _tasks(root: etree._Element) -> dict[str | None, etree._Element]:
 
 
 def _entry(
-    export: Export,
+    export: Annotations,
     file: Path,
     name: str,
     element: etree._Element,
@@ -110,7 +110,7 @@ def _entry(
     return entry
 
 
-def _read_shape(export: Export, entry: Entry, shape: etree._Element, label: str) -> None:
+def _read_shape(export: Annotations, entry: Entry, shape: etree._Element, label: str) -> None:
     try:
         points = _outline(shape)
         if points is not None:

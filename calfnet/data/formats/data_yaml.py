@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from calfnet.data.checks.problems import Problem
 from calfnet.data.dataset import Split
 from calfnet.data.formats import lists
-from calfnet.data.formats.export import Export
+from calfnet.data.formats.export import Annotations
 from calfnet.data.formats.folder import (
     IMAGE_SUFFIXES,
     Folder,
@@ -16,7 +17,6 @@ from calfnet.data.formats.folder import (
     split_named,
     with_suffix,
 )
-from calfnet.data.problems import Problem
 from calfnet.errors import CalfnetError
 from calfnet.yaml_files import read_yaml
 
@@ -52,7 +52,7 @@ def load(folder: Folder, file: Path) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def members(export: Export, file: Path, settings: dict[str, Any], split: Split) -> list[Path]:
+def members(export: Annotations, file: Path, settings: dict[str, Any], split: Split) -> list[Path]:
     folder, images = export.folder, []
     bases = [file.parent / str(settings.get("path", "")).replace("\\", "/"), file.parent]
     values = [value for key, value in settings.items() if split_named(key) == split]

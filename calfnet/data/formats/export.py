@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from calfnet.data.checks.problems import Problem
 from calfnet.data.dataset import SPLITS, Split
 from calfnet.data.formats.folder import Folder
 from calfnet.data.formats.shapes import Shape, join_parts
-from calfnet.data.problems import Problem
 from calfnet.errors import CalfnetError
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
@@ -46,7 +46,7 @@ class Entry:
 
 
 @dataclass
-class Export:
+class Annotations:
     """What a reader found in one folder."""
 
     folder: Folder

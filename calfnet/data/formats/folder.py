@@ -119,7 +119,7 @@ class Folder:
             if (size := file.stat().st_size) > MAX_LABEL_BYTES:
                 raise CalfnetError(
                     f"{self.name(file)} is {size / 1e6:,.0f} MB; the limit for a label file is "
-                    f"{MAX_LABEL_BYTES / 1e6:.0f} MB. Export the labels in parts."
+                    f"{MAX_LABEL_BYTES / 1e6:.0f} MB. Annotations the labels in parts."
                 )
             return file.read_bytes()
         except OSError as error:

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from calfnet.data.dataset import Dataset
-from calfnet.data.formats.export import Entry, Export
+from calfnet.data.formats.export import Annotations, Entry
 from calfnet.data.formats.folder import Folder
 from calfnet.data.formats.shapes import Shape
 
 
-def as_export(dataset: Dataset) -> Export:
+def as_export(dataset: Dataset) -> Annotations:
     entries = [
         Entry(
             image=sample.path,
@@ -25,4 +25,4 @@ def as_export(dataset: Dataset) -> Export:
         )
         for sample in dataset.samples
     ]
-    return Export(Folder(Path(), files=[]), list(dataset.classes), entries)
+    return Annotations(Folder(Path(), files=[]), list(dataset.classes), entries)

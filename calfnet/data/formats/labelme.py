@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from calfnet.data.formats import lists
-from calfnet.data.formats.export import MALFORMED, Entry, Export, stated_size
+from calfnet.data.formats.export import MALFORMED, Annotations, Entry, stated_size
 from calfnet.data.formats.folder import Folder, normal
 from calfnet.data.formats.shapes import ellipse_corners, enclose
 from calfnet.errors import CalfnetError
@@ -22,8 +22,8 @@ def label_files(folder: Folder) -> list[Path]:
     return folder.marked(MARKS, ".json")
 
 
-def read(folder: Folder, files: Sequence[Path]) -> Export:
-    export = Export(folder)
+def read(folder: Folder, files: Sequence[Path]) -> Annotations:
+    export = Annotations(folder)
     splits = lists.listed_splits(export)
     # imagePath goes stale when files are renamed, so the file's own name finds the image.
     for image, file in progress(
@@ -43,7 +43,7 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
     return export
 
 
-def _read_shape(export: Export, entry: Entry, shape: dict[str, Any]) -> None:
+def _read_shape(export: Annotations, entry: Entry, shape: dict[str, Any]) -> None:
     name, kind = normal(shape["label"]), shape.get("shape_type") or "polygon"
     if kind in NO_AREA or name in NO_OBJECT:
         export.note(entry, "not a box", f"a {kind} of {name} is no object's box, and was not used")

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from calfnet.data.checks.problems import Problem
 from calfnet.data.dataset import SPLITS, Split
-from calfnet.data.formats.export import Export
+from calfnet.data.formats.export import Annotations
 from calfnet.data.formats.folder import Folder, split_named, with_suffix
-from calfnet.data.problems import Problem
 
 CLASS_LISTS = {"classes.txt", "predefined_classes.txt", "_classes.txt", "labels.txt"}
 
@@ -19,7 +19,7 @@ def class_lists(folder: Folder) -> list[Path]:
     ]
 
 
-def name_classes(export: Export) -> None:
+def name_classes(export: Annotations) -> None:
     """In the order of a list of classes, if there is one, else of the alphabet."""
     folder = export.folder
     listed = [line for file in class_lists(folder) for _, line in folder.read_lines(file)]
@@ -47,7 +47,7 @@ def split_lists(folder: Folder) -> list[Path]:
     return [f for f in lists if f.stem.lower() != "trainval" or f.parent not in divided]
 
 
-def listed_splits(export: Export) -> dict[Path, Split]:
+def listed_splits(export: Annotations) -> dict[Path, Split]:
     """The split of each image that a list in the folder names."""
     folder = export.folder
     members: dict[Split, list[Path]] = {split: [] for split in SPLITS}
@@ -61,12 +61,14 @@ def listed_splits(export: Export) -> dict[Path, Split]:
     return one_split_each(export, members)
 
 
-def missing_from_list(export: Export, file: Path, number: int, line: str) -> None:
+def missing_from_list(export: Annotations, file: Path, number: int, line: str) -> None:
     message = f"lists {line!r}, but the folder has no one image of that name"
     export.file_error(file, "missing image", message, number)
 
 
-def one_split_each(export: Export, members: Mapping[Split, Sequence[Path]]) -> dict[Path, Split]:
+def one_split_each(
+    export: Annotations, members: Mapping[Split, Sequence[Path]]
+) -> dict[Path, Split]:
     """An image that is listed for two splits is kept for the later one.
 
     When that would empty train, as `train: images` with `val: images` does, there is no split.

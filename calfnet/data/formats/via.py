@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from calfnet.data.formats.export import MALFORMED, Entry, Export
+from calfnet.data.formats.export import MALFORMED, Annotations, Entry
 from calfnet.data.formats.folder import Folder, normal, split_in_name
 from calfnet.data.formats.shapes import ellipse_corners, enclose
 from calfnet.errors import CalfnetError
@@ -27,15 +27,15 @@ def label_files(folder: Folder) -> list[Path]:
     return folder.marked(CSV_MARKS, ".csv") + folder.marked(JSON_MARKS, ".json")
 
 
-def read(folder: Folder, files: Sequence[Path]) -> Export:
-    export = Export(folder)
+def read(folder: Folder, files: Sequence[Path]) -> Annotations:
+    export = Annotations(folder)
     for file in files:
         (_read_csv if file.suffix.lower() == ".csv" else _read_project)(export, file)
     export.add_unmentioned()
     return export
 
 
-def _read_csv(export: Export, file: Path) -> None:
+def _read_csv(export: Annotations, file: Path) -> None:
     folder = export.folder
     rows = folder.read_table(file, lambda cell: _column(cell) == "file_list")
     notes = (re.match(r"# ATTRIBUTE = (.*)", line) for _, line in folder.read_lines(file))
@@ -76,7 +76,7 @@ def _column(title: str) -> str:
     return title.rpartition("=")[2].strip().lower().replace(" ", "_")
 
 
-def _read_project(export: Export, file: Path) -> None:
+def _read_project(export: Annotations, file: Path) -> None:
     project, entries = export.folder.read_json(file), {}
     try:
         options = _options(project["attribute"])
@@ -107,7 +107,7 @@ def _options(attributes: dict[str, Any]) -> Options:
 
 
 def _read_region(
-    export: Export,
+    export: Annotations,
     entry: Entry,
     coordinates: list[Any],
     values: dict[str, Any],

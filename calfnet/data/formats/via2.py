@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from calfnet.data.formats.export import MALFORMED, Entry, Export
+from calfnet.data.formats.export import MALFORMED, Annotations, Entry
 from calfnet.data.formats.folder import Folder, normal, split_in_name
 from calfnet.data.formats.shapes import ellipse_corners, enclose
 from calfnet.errors import CalfnetError
@@ -32,8 +32,8 @@ def label_files(folder: Folder) -> list[Path]:
     return folder.marked(MARKS, ".csv", ".json")
 
 
-def read(folder: Folder, files: Sequence[Path]) -> Export:
-    export = Export(folder)
+def read(folder: Folder, files: Sequence[Path]) -> Annotations:
+    export = Annotations(folder)
     for file in files:
         rows = _csv_regions if file.suffix.lower() == ".csv" else _json_regions
         regions = list(rows(folder, file))
@@ -114,7 +114,7 @@ def _class_attribute(file: str, regions: Sequence[Region]) -> str | None:
     return used[0] if used else None
 
 
-def _read_region(export: Export, entry: Entry, region: Region, names: Sequence[str]) -> None:
+def _read_region(export: Annotations, entry: Entry, region: Region, names: Sequence[str]) -> None:
     what = f"a region on {entry.name}"
     try:
         if (points := _outline(region.shape)) is None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from lxml import etree
 
 from calfnet.data.formats import lists
-from calfnet.data.formats.export import Entry, Export, stated_size
+from calfnet.data.formats.export import Annotations, Entry, stated_size
 from calfnet.data.formats.folder import Folder, normal, with_suffix
 from calfnet.data.formats.shapes import enclose, turned_corners
 from calfnet.progress import progress
@@ -29,8 +29,8 @@ def label_files(folder: Folder) -> list[Path]:
     ]
 
 
-def read(folder: Folder, files: Sequence[Path]) -> Export:
-    export = Export(folder)
+def read(folder: Folder, files: Sequence[Path]) -> Annotations:
+    export = Annotations(folder)
     splits = lists.listed_splits(export)
     # <filename> goes stale when files are renamed, so the file's own name finds the image.
     pairs = export.pair(folder.images, files, splits)
@@ -44,7 +44,7 @@ def read(folder: Folder, files: Sequence[Path]) -> Export:
     return export
 
 
-def _read_objects(export: Export, entry: Entry, root: etree._Element) -> None:
+def _read_objects(export: Annotations, entry: Entry, root: etree._Element) -> None:
     if root.tag != "annotation":
         export.error(entry, "unreadable labels", f"starts with <{root.tag}>, not <annotation>")
     if root.findtext("source/annotation") == MODEL_LABELLED:

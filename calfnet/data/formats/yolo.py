@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calfnet.data.dataset import SPLITS, Split
 from calfnet.data.formats import data_yaml, lists
-from calfnet.data.formats.export import Entry, Export
+from calfnet.data.formats.export import Annotations, Entry
 from calfnet.data.formats.folder import (
     IMAGE_SUFFIXES,
     Folder,
@@ -28,7 +28,7 @@ def label_files(folder: Folder) -> list[Path]:
     return [f for f in with_suffix(folder.files, ".txt") if normal(f.stem).casefold() in stems]
 
 
-def read(folder: Folder, _: Sequence[Path]) -> Export:
+def read(folder: Folder, _: Sequence[Path]) -> Annotations:
     """A folder with a data.yaml, or with a list of class names."""
     settings = data_yaml.settings_files(folder)
     if len(settings) > 1:
@@ -38,7 +38,7 @@ def read(folder: Folder, _: Sequence[Path]) -> Export:
         )
     if settings:
         return read_settings(folder, settings[0])
-    export = Export(folder)
+    export = Annotations(folder)
     # LabelImg keeps a list in each folder, and ids follow the nearest one.
     class_lists = {
         file.parent: file for file in sorted(lists.class_lists(folder), key=_is_labelimg)
@@ -64,10 +64,10 @@ def read(folder: Folder, _: Sequence[Path]) -> Export:
     return export
 
 
-def read_settings(folder: Folder, file: Path) -> Export:
+def read_settings(folder: Folder, file: Path) -> Annotations:
     """The images that a data.yaml lists."""
     settings = data_yaml.load(folder, file)
-    export = Export(folder, data_yaml.class_names(folder, file, settings))
+    export = Annotations(folder, data_yaml.class_names(folder, file, settings))
     members = {split: data_yaml.members(export, file, settings, split) for split in SPLITS}
     splits = lists.one_split_each(export, members)
     # CVAT and others may give names alone, and leave the rest to the folders.
@@ -106,7 +106,7 @@ def _is_labelimg(class_list: Path) -> bool:
 
 
 def _pairs(
-    export: Export, images: Sequence[Path], files: Sequence[Path], splits: dict[Path, Split]
+    export: Annotations, images: Sequence[Path], files: Sequence[Path], splits: dict[Path, Split]
 ) -> Iterable[tuple[Path, Path]]:
     stems = {normal(image.stem).casefold() for image in images}
     labels = [
@@ -119,7 +119,7 @@ def _pairs(
 
 
 def _read_rows(
-    export: Export,
+    export: Annotations,
     entry: Entry,
     file: Path,
     names: Sequence[str],

@@ -22,7 +22,8 @@ _templates = jinja2.Environment(
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
-_templates.filters["points"] = lambda share: "-" if share is None else f"{100 * share:.1f}"
+_templates.filters["score"] = lambda value: "-" if value is None else f"{value:.3f}"
+_templates.filters["percent"] = lambda share: "-" if share is None else f"{100 * share:.1f}"
 
 
 class Mark(NamedTuple):

@@ -11,6 +11,7 @@ dense:
   momentum: 0.937
   schedule: cosine
   label_smoothing: 0.1
+  balance: false
   augmentation: &augmentation {degrees: 10, flip_vertical: 0.5}
 sparse: {epochs: 40, learning_rate: 0.02, label_smoothing: 0.1, augmentation: *augmentation}
 finetune: {epochs: 40, learning_rate: 0.01, label_smoothing: 0.1, augmentation: *augmentation}

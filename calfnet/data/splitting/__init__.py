@@ -1,0 +1,1 @@
+"""Recordings, cameras and near-duplicates, and splits that keep them apart."""

@@ -1,0 +1,1 @@
+"""Telling someone of a mount."""

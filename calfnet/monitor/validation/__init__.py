@@ -1,0 +1,1 @@
+"""The model's events beside an observer's log."""
