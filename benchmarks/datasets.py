@@ -97,7 +97,7 @@ def write_video(path: Path, pen: Pen, seconds: int) -> list[bool]:
     camera, shown = Camera(pen), []
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 1, {"preset": "ultrafast"})
-        stream.width, stream.height = camera.size
+        stream.cctx.width, stream.cctx.height = camera.size
         for now, animals in itertools.islice(moments(pen, 1), seconds):
             pixels, boxes, _ = camera.picture(now, animals)
             shown.append(any(BEHAVIOURS[box.label] == RARE for box in boxes))

@@ -54,7 +54,7 @@ def ultralytics(model: Path, imgsz: int | tuple[int, int]) -> Side:
 
 def decode_all(video: Path, _: float) -> None:
     with open_video(video) as container:
-        container.streams.video[0].thread_type = "AUTO"
+        container.streams.video[0].cctx.thread_type = "AUTO"
         deque(container.decode(video=0), 0)
 
 

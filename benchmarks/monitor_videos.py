@@ -74,7 +74,7 @@ def write_video(
             if stream is None:
                 height, width = pixels.shape[:2]
                 stream = container.add_stream(codec[0], fps, codec[1], width=width, height=height)
-                stream.codec_context.time_base = MILLISECOND
+                stream.cctx.time_base = MILLISECOND
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             frame.pts, frame.time_base = round(now * 1000), MILLISECOND
             container.mux(stream.encode(frame))

@@ -5,14 +5,11 @@ import tempfile
 from collections.abc import Callable
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
-from typing import TypeVar
 
 from torch import multiprocessing
 
-Result = TypeVar("Result")
 
-
-def in_processes(work: Callable[[Barrier], Result], count: int = 1) -> list[Result]:
+def in_processes[Result](work: Callable[[Barrier], Result], count: int = 1) -> list[Result]:
     """Each process's result. They share the barrier, and all end if one fails."""
     barrier = multiprocessing.get_context("spawn").Barrier(count)
     with tempfile.TemporaryDirectory() as folder:

@@ -2,14 +2,11 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
 
 from tqdm import tqdm
 
-Item = TypeVar("Item")
 
-
-def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
+def progress[Item](items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
     """Yield `items`, showing how far the work is and the time left once it has taken a while."""
     if sys.stderr.isatty():
         return tqdm(items, label, total, leave=False, delay=1)

@@ -3,17 +3,15 @@
 import dataclasses
 import re
 import typing
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 
 from calfnet.assignments import Tree
 from calfnet.errors import CalfnetError, nearest
 
-Settings = TypeVar("Settings")
 
-
-def checked(tree: Tree, kind: type[Settings], path: str = "") -> Settings:
+def checked[Settings](tree: Tree, kind: type[Settings], path: str = "") -> Settings:
     """The dataclass that `tree` describes. Messages name a setting with `path` before it."""
     try:
         return pydantic.TypeAdapter(kind).validate_python(_shaped(tree, kind, path))

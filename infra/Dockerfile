@@ -2,7 +2,7 @@
 #   docker build -f infra/Dockerfile -t calfnet .
 # PyTorch's wheels bring CUDA with them. The host needs NVIDIA's container toolkit, and its
 # driver 580 or later.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # Ray's launcher needs rsync and ssh, KubeRay's probes wget, and Numba's fast threads libgomp1.
 # hadolint ignore=DL3008

@@ -38,7 +38,7 @@ def networks(
 ) -> Iterator[tuple[str, Detector]]:
     cut = Cut(sp=1, round=profile.alignment, min_width=profile.alignment, refit=False)
     pruner = Pruner(parent, dataset.split("train"), profile=profile)
-    for sp in np.geomspace(1.5, min(40, 0.99 * pruner.most_sp(cut)), 15):
+    for sp in np.geomspace(1.5, min(40, 0.99 * pruner.most_sp(cut)), 15).tolist():
         yield f"parent, sp {sp:.3g}", pruner.prune(replace(cut, sp=sp))
     for name in OTHERS:
         pruner = Pruner(new_detector(name, dataset.classes, parent.imgsz))

@@ -82,10 +82,10 @@ def export_ncnn(detector: Detector, folder: Path, shape: Shape) -> None:
     head, images = network.model[-1], torch.zeros(1, 3, *shape)
     head.export, head.format, head.shape = True, "ncnn", None
     network(images)  # This caches the anchors.
-    with tempfile.TemporaryDirectory() as work, warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(network, images, check_trace=False).save(f"{work}/model.pt")
+    with tempfile.TemporaryDirectory() as work:
+        Path(work, "model.onnx").write_bytes(_traced(network, images, ["output0"]))
         # The program itself, since its Python wrapper leaves files in the working folder.
-        command = [optional("pnnx").EXEC_PATH, "model.pt", "fp16=0"]
+        command = [optional("pnnx").EXEC_PATH, "model.onnx", "fp16=0"]
         command.append(f"inputshape=[1,3,{shape[0]},{shape[1]}]")
         done = subprocess.run(command, cwd=work, capture_output=True, text=True, errors="replace")
         if done.returncode:
@@ -144,20 +144,24 @@ class _Traceable(nn.Module):
         return output, raw["boxes"], raw["scores"].sigmoid()
 
 
-def _onnx_of(detector: Detector, shape: Shape) -> onnx.ModelProto:
-    network, traced = _Traceable(detector, shape), io.BytesIO()
+def _traced(network: nn.Module, images: Tensor, outputs: list[str]) -> bytes:
     with warnings.catch_warnings(action="ignore"):
         # Tracing takes a fraction of the time of the newer exporter, and no further package.
         torch.onnx.export(
             network,
-            (network.images,),
-            traced,  # type: ignore[arg-type]
+            (images,),
+            traced := io.BytesIO(),  # type: ignore[arg-type]
             input_names=["images"],
-            output_names=["output0", *RAW_OUTPUTS],
+            output_names=outputs,
             opset_version=OPSET,
             dynamo=False,
         )
-    model = onnx.load_from_string(traced.getvalue())
+    return traced.getvalue()
+
+
+def _onnx_of(detector: Detector, shape: Shape) -> onnx.ModelProto:
+    network = _Traceable(detector, shape)
+    model = onnx.load_from_string(_traced(network, network.images, ["output0", *RAW_OUTPUTS]))
     del model.graph.output[1:]  # They keep their names inside the graph.
     return model
 

@@ -6,6 +6,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from calfnet.data.formats.proposals import label_files, write_proposals
 from calfnet.data.formats.voc import MODEL_LABELLED
 from calfnet.data.images import as_jpeg, read_image
 from calfnet.data.stills import files_in, inspect_stills
-from calfnet.data.threads import Spread, batched
+from calfnet.data.threads import Spread
 from calfnet.data.video.sampling import Video
 from calfnet.errors import CalfnetError
 from calfnet.files import replacing

@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import batched, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 
 from calfnet.data.images import read_image
-from calfnet.data.threads import Spread, batched
+from calfnet.data.threads import Spread
 from calfnet.data.video.files import stated_seconds
 from calfnet.data.video.sampling import Picture, Video
 from calfnet.environment import home

@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
 
 from calfnet.data.images import decode_image
-from calfnet.data.threads import Spread, batched
+from calfnet.data.threads import Spread
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.environment import home
 from calfnet.errors import CalfnetError, nearest

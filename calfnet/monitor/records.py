@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -149,10 +149,9 @@ def iou(first: Box, second: Box) -> float:
     return shared / (both - shared + 1e-12)
 
 
-Joinable = TypeVar("Joinable", bound=Bout)
-
-
-def joined(bouts: Iterable[Joinable], gap: float, pause: float = 0) -> Iterator[Joinable]:
+def joined[Joinable: Bout](
+    bouts: Iterable[Joinable], gap: float, pause: float = 0
+) -> Iterator[Joinable]:
     """Bouts in order of start, with those made one that go on in the same place.
 
     That is across `gap` seconds out of sight, as between two files, or `pause` on one track.

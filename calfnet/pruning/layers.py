@@ -8,7 +8,7 @@ import copy
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from ultralytics.nn.tasks import DetectionModel
@@ -22,7 +22,6 @@ from calfnet.pruning.workload import TRACE_SIZE
 Row = list[Any]
 # For a module's name, its new one, or None if it is gone.
 Moves = Mapping[str, str | None]
-Value = TypeVar("Value")
 
 
 def scale_names(network: DetectionModel) -> list[str]:
@@ -62,7 +61,7 @@ def only_needed_by(network: DetectionModel, scales: Collection[str]) -> list[str
     return layers + [name for name, place in moved.items() if place is None]
 
 
-def renamed(by_name: Mapping[str, Value], moved: Moves) -> dict[str, Value]:
+def renamed[Value](by_name: Mapping[str, Value], moved: Moves) -> dict[str, Value]:
     """What was kept under the names of modules or their parts, after those modules have moved."""
     result = {}
     for name, value in by_name.items():

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from operator import methodcaller
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import boto3
 from botocore.awsrequest import AWSRequest
@@ -25,8 +25,6 @@ from calfnet.errors import CalfnetError
 from calfnet.progress import say
 from calfnet.store.interface import LOCAL_BUCKET, DamagedObjectError, Store
 from calfnet.store.servers import Server, recorded_server
-
-Answer = TypeVar("Answer")
 
 DELETE_BATCH = 1000  # S3's limit
 RETRY_SECONDS = 2
@@ -141,7 +139,7 @@ class S3Store(Store):
         client.meta.events.register("before-sign.s3.DeleteObjects", _add_content_md5)
         return client
 
-    def _ask(self, request: Callable[[Any], Answer]) -> Answer:
+    def _ask[Answer](self, request: Callable[[Any], Answer]) -> Answer:
         """Make a request of a store that has answered. Its errors become a `CalfnetError`."""
         try:
             if not self._has_answered:
@@ -162,7 +160,7 @@ class S3Store(Store):
                 "Check the bucket's name, AWS_ENDPOINT_URL and the credentials."
             ) from error
 
-    def _outlasting(self, request: Callable[[Any], Answer]) -> Answer:
+    def _outlasting[Answer](self, request: Callable[[Any], Answer]) -> Answer:
         """boto3's own retries have a quota, and do not cover an answer that breaks off."""
         failing_since = None
         while True:

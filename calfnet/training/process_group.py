@@ -1,14 +1,11 @@
 """What data-parallel workers exchange besides gradients. Without a process group, nothing."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
 from calfnet.errors import CalfnetError
-
-Value = TypeVar("Value")
 
 
 def world_size() -> int:
@@ -35,7 +32,7 @@ def average(tensors: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(tensors), list(map(Tensor.view_as, means, tensors)))
 
 
-def from_rank_zero(value: Value) -> Value:
+def from_rank_zero[Value](value: Value) -> Value:
     """Rank 0's value. Workers that decided apart, such as when to stop, would wait for ever."""
     values = [value]
     if world_size() > 1:

@@ -32,7 +32,7 @@ def write_video(path, pictures, seconds=None, rotation=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 1, {"g": "10", "bf": "0"}, width=64, height=48)
-        stream.codec_context.time_base = Fraction(1, 1000)
+        stream.cctx.time_base = Fraction(1, 1000)
         if rotation:
             stream.set_display_rotation(rotation)
         for picture, now in zip(pictures, seconds or range(len(pictures)), strict=True):
@@ -179,6 +179,13 @@ def test_time_comes_from_timestamps_and_a_short_file_is_reported(tmp_path):
     assert len(list(video.sampled(1))) == 60 and not video.faults
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert 10 < len(list(video.sampled(1))) < 50 and "could be decoded" in video.faults[0]
+
+
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.mkv", pictures()[:3])
+    assert b"Lavf" in (content := path.read_bytes())
+    path.write_bytes(content.replace(b"Lavf", "牛棚".encode("gbk")))
+    assert len(list(Video(path).sampled(1))) == 3
 
 
 def test_a_rotated_video_gives_upright_frames(tmp_path):

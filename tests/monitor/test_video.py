@@ -22,7 +22,7 @@ WAYS = {
     "open-gop.mkv": {"codec": OPEN_H264},
     "intra.mp4": {"codec": (H264[0], {"g": "1"})},
     "one-keyframe.ts": {"codec": (H264[0], {"g": "1000", "sc_threshold": "0"})},
-    "mpeg4.avi": {"codec": ("mpeg4", {"qscale": "2"})},
+    "mpeg4.avi": {"codec": ("mpeg4", {"qmin": "2", "qmax": "2"})},
     "sorenson.flv": {"codec": ("flv", {})},
     "variable.mp4": {"keep": lambda now: now % 8 < 4 or now % 0.5 == 0},
 }

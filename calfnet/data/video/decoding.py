@@ -53,14 +53,14 @@ def _decode(
     packets: list[av.Packet], needed: set[int], stream: av.VideoStream
 ) -> Iterator[av.VideoFrame]:
     """`packets` and `needed` may grow between one frame and the next."""
-    source = stream.codec_context
+    source = stream.cctx
     decoder = av.CodecContext.create(source.codec, "r")
     assert isinstance(decoder, av.VideoCodecContext)
     decoder.extradata, decoder.thread_count = source.extradata, 1
     decoder.width, decoder.height = source.width, source.height
     if source.name == "hevc":  # Unlike H.264's decoder, it would conceal damage without a sign.
         decoder.options = {"err_detect": "explode"}
-    if source.name == "rawvideo":
+    if source.name == "rawvideo" and source.pix_fmt:
         decoder.pix_fmt = source.pix_fmt
     for index, packet in enumerate(itertools.chain(packets, [None])):
         damaged = packet is not None and packet.is_corrupt

@@ -71,7 +71,7 @@ class Demuxer:
     @property
     def size(self) -> Shape:
         """Of an upright frame."""
-        size = (self.stream.height or 1, self.stream.width or 1)
+        size = (self.stream.cctx.height or 1, self.stream.cctx.width or 1)
         return size[::-1] if self.turns % 2 else size
 
     def groups(self, promptly: bool = False) -> Iterator[Group]:
@@ -163,7 +163,7 @@ class Demuxer:
 
     def _find_turns(self, keyframe: av.Packet) -> None:
         """Only the container's own decoder tells the rotation, and only with a frame."""
-        decoder = self.stream.codec_context
+        decoder = self.stream.cctx
         with suppress(av.FFmpegError):
             for frame in decoder.decode(av.Packet(bytes(keyframe))) or decoder.decode(None):
                 self.turns = round(frame.rotation / 90)

@@ -41,7 +41,7 @@ def opening_of(path: Path) -> str:
 
 def open_video(path: Path) -> av.container.InputContainer:
     try:
-        container = av.open(str(path.absolute()), metadata_errors="ignore")
+        container = av.open(str(path.absolute()))
     except (av.FFmpegError, OSError) as error:
         raise CalfnetError(
             f"{path} does not open as a video: {error.strerror}. "
@@ -67,7 +67,7 @@ def seconds_in(path: Path) -> float:
 def with_video(container: av.container.InputContainer, name: str) -> av.container.InputContainer:
     """The container, if it holds video that can be decoded. Otherwise it is closed."""
     streams = container.streams.video
-    if streams and streams[0].codec_context and streams[0].width * streams[0].height <= MAX_PIXELS:
+    if streams and (codec := streams[0].cctx) and codec.width * codec.height <= MAX_PIXELS:
         return container
     container.close()
     raise CalfnetError(

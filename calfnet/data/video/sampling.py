@@ -62,7 +62,7 @@ class Video:
         threads, missing, end = int(os.environ["OMP_NUM_THREADS"].split(",")[0] or 1), 0, 0.0
 
         def decoded(group: Group) -> list[Picture]:
-            size = resize and resize(demuxer.stream.width, demuxer.stream.height)
+            size = resize and resize(demuxer.stream.cctx.width, demuxer.stream.cctx.height)
             return [
                 (round(seconds_of(frame), 3), frame_pixels(frame, demuxer.turns, size))
                 for _, frame in chosen_frames(group, demuxer.stream)

@@ -43,7 +43,7 @@ class Login:
     def _open(self, url: str) -> av.container.InputContainer:
         options = {"rtsp_transport": "tcp"}
         try:
-            container = av.open(url, options=options, timeout=TIMEOUT, metadata_errors="ignore")
+            container = av.open(url, options=options, timeout=TIMEOUT)
         except (av.error.HTTPUnauthorizedError, av.error.HTTPForbiddenError):
             self._refusals += 1
             raise LoginRefusedError(REFUSED) from None

@@ -97,7 +97,7 @@ def write_event_files(
 
 def write_clip(stem: Path, groups: Sequence[Group], demuxer: Demuxer) -> Path:
     """Copy the camera's own packets: no decoding, and no loss."""
-    format = "mp4" if demuxer.stream.codec_context.codec.canonical_name in MP4_CODECS else "nut"
+    format = "mp4" if demuxer.stream.cctx.codec.canonical_name in MP4_CODECS else "nut"
     path = stem.with_name(f"{stem.name}.{format}")
     first = seconds_of(groups[0].packets[0])
     packets = [p for g in groups for p in g.packets if first <= seconds_of(p) and not p.is_corrupt]
@@ -141,7 +141,7 @@ class AnnotatedVideo:
             size = {"width": frame.width // 2 * 2, "height": frame.height // 2 * 2}
             options = {"preset": "veryfast", "bf": "0", "g": "30"}
             self._stream = self._file.add_stream("libx264", options=options, **size)  # type: ignore[call-overload]
-            self._stream.codec_context.time_base = frame.time_base
+            self._stream.cctx.time_base = frame.time_base
         self._file.mux(self._stream.encode(frame))
 
     def close(self) -> None:
