@@ -27,12 +27,12 @@ def pytest_unconfigure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stack", action="store_true", help="also start whole clusters, for minutes")
+    parser.addoption("--slow", "--stack", action="store_true", help="also run sweeps and servers")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("stack") and not item.config.getoption("--stack"):
-        pytest.skip("runs with --stack")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("runs with --slow")
     if item.get_closest_marker("cuda"):
         import torch
 
@@ -139,7 +139,7 @@ def s3_uri(seaweed_server, s3_bucket, monkeypatch):
     return f"s3://{s3_bucket}/{uuid.uuid4().hex}"
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def store(request, tmp_path_factory, monkeypatch):
     """An empty store of each kind, which CALFNET_STORE names."""
     from calfnet.store.objects import open_store

@@ -16,6 +16,7 @@ def test_the_page_names_all_that_the_package_offers():
     assert all(callable(getattr(calfnet, name)) for name in calfnet.__all__)
 
 
+@pytest.mark.slow
 def test_the_first_example_runs(pen, pen_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("barn").symlink_to(pen_folder)

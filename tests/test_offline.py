@@ -26,6 +26,8 @@ from calfnet.store.tracking import connect_tracking
 from tests.isolation import OUTSIDE, watching
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
 WORK = """#!/usr/bin/env python

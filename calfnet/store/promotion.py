@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mlflow.artifacts import download_artifacts
 
 from calfnet.data.dataset import Dataset
-from calfnet.deploy.export import checked_export
+from calfnet.deploy.export import checked_export, export_shape
 from calfnet.deploy.runtimes import open_predictor
 from calfnet.errors import CalfnetError, nearest
 from calfnet.evaluation.margins import Margins, flat_scores, in_words
@@ -113,7 +113,11 @@ def vet(tracker: Tracker, applicant: Applicant, champion: Any, force: bool) -> d
             " misread it. Use another task, which has a registered name of its own."
         )
     if not (export := applicant.files / ONNX_FILE).exists():
-        checked_export(detector, "onnx", export, dataset=dataset)
+        # With no image to compare on, there is none to score its export on either.
+        shape = export_shape(detector, dataset.sizes)
+        checked_export(
+            detector, "onnx", export, dataset=None if objection else dataset, camera=shape
+        )
     result: dict[str, Any] = {"baseline": found and name}
     if found:
         held_out = found.held_out

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from calfnet.cli import main
@@ -13,6 +14,7 @@ def calfnet(command):
     return CliRunner().invoke(main, command.split(), catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_an_export_is_scored_then_timed(square_detector, squares, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_detector(square_detector, Path("best.safetensors"))

@@ -42,6 +42,7 @@ def test_info_gives_the_paper_s_size():
     assert (size["params"], round(size["gflops"], 1)) == (2_921_700, 12.2)
 
 
+@pytest.mark.slow
 def test_a_pruned_model_is_scored_and_trains_on_in_a_fresh_process(
     dense_file, pen_folder, tmp_path
 ):
@@ -70,6 +71,7 @@ def test_a_pruned_model_is_scored_and_trains_on_in_a_fresh_process(
     assert sorted((path, path.stat().st_mtime_ns) for path in pen_folder.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_prune_drops_a_scale_and_meets_every_budget(
     dense_file, pen_folder, profile, tmp_path, monkeypatch
 ):

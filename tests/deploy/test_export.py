@@ -49,6 +49,7 @@ def test_int8_is_far_smaller_than_float(exports):
     assert exports[2].path.stat().st_size < 0.5 * exports[0].path.stat().st_size
 
 
+@pytest.mark.slow
 def test_ultralytics_finds_the_same_named_boxes_without_calfnet(exports, square_detector, squares):
     image = squares.split("val")[0].path
     command = [sys.executable, "-c", WITH_ULTRALYTICS_ALONE, image, *(e.path for e in exports)]

@@ -19,6 +19,8 @@ from calfnet.cli import main
 from calfnet.data.images import read_image
 from calfnet.deploy.export import checked_export
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 LINES = (ROOT / "scripts" / "monitor-requirements.txt").read_text().splitlines()
 NAMES = [line for line in LINES if not line.startswith("#")]

@@ -45,6 +45,7 @@ def test_the_lean_graph_gives_what_the_whole_one_gives(
 
 
 @pytest.mark.parametrize("architecture", ["yolo26n", "yolov8n-faster-ema", "mounting"])
+@pytest.mark.slow
 def test_int8_stays_close_to_float_through_attention_and_depthwise_layers(architecture, tmp_path):
     detector = new_detector(architecture, ["calf"], 96)
     enlivened(detector.network)

@@ -16,6 +16,8 @@ from calfnet.pruning.layers import without_blocks, without_scales
 from calfnet.pruning.prune import Cut, Pruner
 from tests.networks import IMAGES, enlivened, outputs
 
+pytestmark = pytest.mark.slow
+
 WITH_ULTRALYTICS_ALONE = """import json, sys
 sys.modules["calfnet"] = None
 from ultralytics import YOLO

@@ -28,7 +28,7 @@ from tests.infra.compose import POSTGRES, ROOT, WORKERS, Stack
 from tests.isolation import OUTSIDE, watching
 from tests.waiting import until
 
-pytestmark = pytest.mark.stack
+pytestmark = pytest.mark.slow
 
 SMALL = ["imgsz=64", "finetune.epochs=1", "search.sp=1.2", "search.sr=0", "search.method=lamp"]
 SMALL += ["search.refit=false", "search.early_stopping=false", "resources.checkpoint_seconds=0"]

@@ -122,6 +122,7 @@ def test_video_and_a_teacher_alone_give_a_model_and_no_score(hub_detector, tmp_p
     assert load_detector(out).classes == ("cow",)
 
 
+@pytest.mark.slow
 def test_a_model_is_not_scored_on_footage_that_it_learnt_from(dense_file, pen_folder, tmp_path):
     shutil.copytree(pen_folder, data := tmp_path / "barn")
     shutil.move(data / "test/images", footage := tmp_path / "footage")

@@ -183,7 +183,8 @@ def test_time_comes_from_timestamps_and_a_short_file_is_reported(tmp_path):
 
 def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
     path = write_video(tmp_path / "a.mkv", pictures()[:3])
-    assert b"Lavf" in (content := path.read_bytes())
+    content = path.read_bytes()
+    assert b"Lavf" in content
     path.write_bytes(content.replace(b"Lavf", "牛棚".encode("gbk")))
     assert len(list(Video(path).sampled(1))) == 3
 
@@ -198,6 +199,7 @@ def test_a_folder_without_a_model_is_named(tmp_path):
         Dino(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_the_ray_job_chooses_the_same_frames(choose, embedder, tmp_path):
     videos = [write_video(tmp_path / f"{seed}.mp4", pictures(seed)) for seed in (1, 2)]
     job = Path(__file__).parents[2] / "jobs" / "choose_frames.py"

@@ -13,6 +13,8 @@ from calfnet.training.settings import Training
 from calfnet.training.trainer import Trainer
 from tests.networks import same_weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["ssd", "faster-rcnn"])
 def test_it_takes_a_step_reloads_and_is_not_pruned(name, pen, tmp_path):

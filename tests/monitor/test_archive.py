@@ -223,6 +223,7 @@ def test_weights_are_exported_once_and_need_no_class_for_mounts(monitor, tmp_pat
     assert len(list(calfnet_home.glob("cache/exports/*.onnx"))) == 1
 
 
+@pytest.mark.slow
 def test_the_ray_job_gives_the_same_results(monitor, model, videos, out, tmp_path):
     monitor(videos)
     job = Path(__file__).parents[2] / "jobs" / "monitor_archive.py"

@@ -20,6 +20,8 @@ from calfnet.cli import main
 from tests.conftest import lacking
 from tests.monitor.barn import decoded, film, picture_in, rows
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "s3cr@t#pw"
 
 

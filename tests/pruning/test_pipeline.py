@@ -31,6 +31,7 @@ def never(detector):
     raise AssertionError("nothing needed training")
 
 
+@pytest.mark.slow
 def test_a_cut_that_loses_accuracy_is_tried_again_with_relu_and_without_p2(
     parent, shape, pen, profile, monkeypatch
 ):

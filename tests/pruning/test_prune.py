@@ -116,6 +116,7 @@ def test_the_group_penalty_shrinks_weak_channels_most_and_bears_equal_ones(narro
 
 
 @pytest.mark.parametrize("name", [*PLAIN, "yolo11n", "yolo12n", "yolo26n", "yolov8n-faster-ema"])
+@pytest.mark.slow
 def test_each_family_trains_prunes_reloads_prunes_again_and_exports(
     name, pen, tmp_path, monkeypatch
 ):

@@ -20,6 +20,8 @@ from calfnet.store.tracking import connect_tracking
 from calfnet.sweep.cache import StageCache
 from tests.released.make_home import ROOT, write_video
 
+pytestmark = pytest.mark.slow
+
 CHAMPION = "models:/calfnet-barn@champion"
 
 

@@ -9,6 +9,8 @@ from click.testing import CliRunner
 from calfnet.cli import main
 from calfnet.services.processes import free_ports
 
+pytestmark = pytest.mark.slow
+
 
 def faults(printed):
     checks = json.loads(printed)["checks"]
@@ -36,7 +38,6 @@ def test_an_absent_cluster_is_reported_and_not_replaced(mlflow_database):
     assert "Cannot join the Ray cluster" in found["Ray"]
 
 
-@pytest.mark.stack
 def test_a_gpu_that_pytorch_cannot_use_is_found_from_a_worker(mlflow_database):
     start = "from calfnet.services.cluster import start_local_ray; start_local_ray(num_gpus=64)"
     found = doctor_after(start)

@@ -19,6 +19,8 @@ from calfnet.services.data_parallel import run_data_parallel
 from calfnet.services.tasks import map_on_ray
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def card(monkeypatch):
@@ -115,7 +117,6 @@ def test_workers_exchange_on_loopback_and_give_their_gpus_back_on_ctrl_c(run_on_
         run_on_two(work, report)
 
 
-@pytest.mark.stack
 def test_a_run_that_ends_has_passed_on_all_of_its_reports(run_on_two):
     def work(report):
         for epoch in range(50):

@@ -132,7 +132,7 @@ def test_an_image_that_changed_after_the_check_is_not_imported(dataset):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": 2}, "newer calfnet"), ({"classes": ["a"]}, "altered")]
+    ("change", "message"), [({"format": 3}, "newer calfnet"), ({"classes": ["a"]}, "altered")]
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(dataset, change, message):
     store = open_store()

@@ -27,6 +27,8 @@ from calfnet.store.objects import open_store
 from calfnet.store.registry import promote, resolve_model, rollback
 from calfnet.store.tracking import connect_tracking
 
+pytestmark = pytest.mark.slow
+
 TASK = 'barn\'s "2" %'
 
 

@@ -13,6 +13,8 @@ import pytest
 from calfnet.store.tracking import connect_tracking
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def processes_with(home):
     found = []
@@ -23,7 +25,7 @@ def processes_with(home):
     return found
 
 
-@pytest.mark.parametrize("gpus", [0, pytest.param(2, marks=pytest.mark.stack)])
+@pytest.mark.parametrize("gpus", [0, 2])
 def test_ctrl_c_leaves_no_process_and_no_run_running(
     mlflow_database, calfnet_home, pen_folder, gpus
 ):

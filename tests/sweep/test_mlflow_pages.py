@@ -19,6 +19,8 @@ from calfnet.sweep.records import Output, Progress, Sweep
 from calfnet.sweep.run_logger import RunLogger
 from tests.store.test_registry import shifted
 
+pytestmark = pytest.mark.slow
+
 WINNER, RIVAL = "sp12.4-sr0.00055-no-P2-relu", "sp6.5-sr0-no-P2-relu"
 LATENCIES = {"dense": 9.25, RIVAL: 2.75, WINNER: 1.25}
 

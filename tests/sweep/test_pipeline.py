@@ -19,7 +19,7 @@ from calfnet.deploy.runtimes import open_predictor
 from calfnet.errors import CalfnetError
 from calfnet.evaluation.accuracy import evaluate
 from calfnet.models.detector import size_of
-from calfnet.models.provenance import trained_on
+from calfnet.models.provenance import new_images, trained_on
 from calfnet.models.record import TrainingRecord
 from calfnet.models.weights import load_detector, save_detector
 from calfnet.services.cluster import start_local_ray
@@ -35,6 +35,8 @@ from calfnet.sweep.pipeline import run_sweep
 from calfnet.sweep.run_logger import RunLogger
 from calfnet.sweep.stages import pruning_trial
 from calfnet.training.loop import OutOfMemoryError
+
+pytestmark = pytest.mark.slow
 
 LENIENT = ("best.max_drop=1", "best.max_class_drop=1")
 SHORT = [
@@ -253,7 +255,7 @@ def test_another_device_may_choose_anew(one_trial, profile_file, monkeypatch):
     parent, children = runs_of("timed")
     assert parent.data.tags["calfnet.best_run"] == children[best["name"]].info.run_id
     assert {run.info.status for run in (parent, *children.values())} == {"FINISHED"}
-    assert b"Ship sp1.2-sr0-lamp" in fetch_report("timed")
+    assert b"Best: sp1.2-sr0-lamp" in fetch_report("timed")
     monkeypatch.setattr("ray.tune.Tuner", None)
     assert run_sweep(recipe).best.name == best["name"] == "sp1.2-sr0-lamp"
 
@@ -269,9 +271,9 @@ def test_a_champion_learns_from_new_frames_and_footage_and_keeps_its_task(
     changes += ["dense.epochs=1", "finetune.epochs=0", "imgsz=96"]
     sweep = run_sweep(recipe(*changes, model="models:/calfnet-yard@champion"))
     assert [trial.name for trial in sweep.trials[:2]] == ["labeller", "dense"]
-    record = load_detector(sweep.weights).record
-    assert record.images >= trained_on(dense, pen).record.images
-    assert len(record.images - dense.record.images) >= 8
+    winner, labelled = load_detector(sweep.weights), dataset_of(recipe())
+    assert [len(new_images(labelled, model)) for model in (half, winner)] == [48, 0]
+    assert [len(new_images(footage, model)) for model in (half, winner)] == [16, 0]
     assert promote(sweep.run_id, force=True) == ("calfnet-yard", 2)
 
 

@@ -12,6 +12,8 @@ from calfnet.training.process_group import from_rank_zero
 from calfnet.training.settings import Augmentation, Training
 from calfnet.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 # SGD's step is the gradient itself, where Muon and Adam would hide a wrong scale.
 PLAIN = Training(epochs=1, batch=8, optimizer="sgd", learning_rate=1e-3, precision="float32")
 RUNS = {

@@ -129,7 +129,7 @@ def test_streamed_and_resident_frames_are_those_in_the_file(pen):
     assert torch.equal(torch.cat(list(frames.batches(rows, CUDA))), expected)
 
 
-@pytest.mark.stack
+@pytest.mark.slow
 def test_the_check_of_a_gpu_runs_without_ray_or_mlflow(tmp_path, pytestconfig):
     for name in ("ray", "mlflow"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
