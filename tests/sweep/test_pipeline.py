@@ -267,7 +267,7 @@ def test_a_champion_learns_from_new_frames_and_footage_and_keeps_its_task(
     save_detector(half, weights := tmp_path / "half.safetensors")
     promote_file(str(weights), str(pen_folder), "yard")
     footage = pen_dataset(tmp_path / "footage", {"train": 2}, 8, 192, 5, animals=3, length=4.5)
-    changes = [f"footage={footage.samples[0].path.parent}", "search.sp=1.2", "search.sr=0"]
+    changes = [f"footage={tmp_path / 'footage'}", "search.sp=1.2", "search.sr=0"]
     changes += ["dense.epochs=1", "finetune.epochs=0", "imgsz=96"]
     sweep = run_sweep(recipe(*changes, model="models:/calfnet-yard@champion"))
     assert [trial.name for trial in sweep.trials[:2]] == ["labeller", "dense"]
