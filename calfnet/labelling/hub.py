@@ -14,6 +14,7 @@ from calfnet.hardware import best_device
 
 # For detectors that take any size. It is the least that DETR trained at, and twice as fast as 800.
 SHORTER_SIDE = 480
+DETECTOR = "AutoModelForObjectDetection"
 
 
 def is_hub_model(name: str) -> bool:
@@ -39,7 +40,9 @@ def pretrained(kind: str, name: str) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    options = {"dtype": torch.float32} if "Model" in kind else {}
+    transformers.logging.set_verbosity_error()
+    options: dict[str, Any] = {"dtype": torch.float32} if "Model" in kind else {}
+    options |= {"output_loading_info": True} if kind == DETECTOR else {}
     load = functools.partial(
         getattr(transformers, kind).from_pretrained, name, trust_remote_code=False, **options
     )
@@ -65,7 +68,9 @@ def hub_classes(name: str) -> list[str]:
 @torch.inference_mode()
 def hub_candidates(name: str, image: np.ndarray) -> np.ndarray:
     """For each of a detector's queries, left, top, right and bottom, then each class's score."""
-    model = pretrained("AutoModelForObjectDetection", name)
+    model, loaded = pretrained(DETECTOR, name)
+    if missing := sorted(loaded["missing_keys"]):  # They would be random, and so would its boxes.
+        raise CalfnetError(f"{name} is no trained detector: it lacks the weights {missing[0]}.")
     model = model.to(best_device(), memory_format=torch.channels_last).eval()
     processor = pretrained("AutoImageProcessor", name)
     size = {"shortest_edge": SHORTER_SIDE, "longest_edge": processor.size.get("longest_edge")}

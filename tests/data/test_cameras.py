@@ -36,7 +36,7 @@ def test_one_camera_is_no_slice_by_day_or_by_night(tmp_path):
 def test_cameras_are_told_apart_by_their_views_and_the_table_names_them(tmp_path):
     for camera, name in enumerate(("gate", "yard")):
         for day in "ab":
-            film(tmp_path, f"{name}_{day}", camera, 15, night=day == "b")
+            film(tmp_path, f"{name}_{day}", camera, 20, night=day == "b")
     dataset = dataset_of(tmp_path)
     assert all(sample.name.startswith(sample.camera + "_") for sample in dataset.samples)
     (tmp_path / "images.csv").write_text("image,camera\ngate_a_frame0.png,North")

@@ -49,6 +49,15 @@ def test_a_general_detector_gives_the_classes_that_it_knows_or_else_any_animal(h
         sources("hors")
 
 
+def test_a_backbone_without_a_detector_s_head_is_refused(hub_detector, pen, tmp_path):
+    from transformers import AutoModel
+
+    shutil.copytree(hub_detector, folder := tmp_path / "backbone")
+    AutoModel.from_pretrained(hub_detector).save_pretrained(folder)
+    with pytest.raises(CalfnetError, match="is no trained detector"):
+        objects_in(open_teacher(str(folder)), [pen.samples[0].path])
+
+
 def test_no_image_is_boxed_twice(dense, pen, monkeypatch):
     own, paths = open_teacher(dense), [sample.path for sample in pen.samples[:5]]
     first, boxed, box = objects_in(own, paths[:3]), [], teacher._objects

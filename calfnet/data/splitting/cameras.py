@@ -15,7 +15,7 @@ from calfnet.data.splitting.recordings import FrameSeries, series_of
 
 # The correlation of two backgrounds' edges, above which they are one view.
 SAME_VIEW = 0.3
-FEWEST_IMAGES = 10
+FEWEST_IMAGES = 20
 # Unrelated stills would each be a view, and take quadratic time.
 MOST_VIEWS = 200
 BACKGROUND_FRAMES = 15
