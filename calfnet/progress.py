@@ -1,9 +1,13 @@
 """Progress on standard error: a bar on a terminal, an occasional line in a job's log."""
 
 import sys
+import threading
 from collections.abc import Iterable
 
 from tqdm import tqdm
+
+# Its own lock is a semaphore, for which Python would start a process that tracks it.
+tqdm.set_lock(threading.RLock())
 
 
 def progress[Item](items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
