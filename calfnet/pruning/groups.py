@@ -1,9 +1,10 @@
 """Channels that must be cut together, from Torch-Pruning's dependency graph."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import lazy_loader
 import torch
-import torch_pruning
 from torch import Tensor, nn
 from ultralytics.nn.modules.block import (
     CIB,
@@ -21,6 +22,9 @@ from calfnet.models.faster_blocks import MultiScaleAttention, PartialConv
 from calfnet.models.outputs import RawOutputs
 from calfnet.progress import say
 from calfnet.pruning.workload import TRACE_SIZE
+
+# With timm and torchvision, it would cost every worker 130 MB and over a second to load.
+torch_pruning: Any = lazy_loader.load("torch_pruning")
 
 # These reshape or split their channels by a stored width, or cannot be traced, so they are not cut.
 WHOLE_BLOCKS = (
@@ -45,7 +49,7 @@ class ChannelGroup:
 
     width: int
     members: tuple[Member, ...]
-    coupled: torch_pruning.Group
+    coupled: Any
 
 
 def channel_groups(network: DetectionModel) -> list[ChannelGroup]:
@@ -93,9 +97,7 @@ def channel_groups(network: DetectionModel) -> list[ChannelGroup]:
     return groups
 
 
-def _from_narrowest(
-    graph: torch_pruning.DependencyGraph, coupled: torch_pruning.Group
-) -> torch_pruning.Group:
+def _from_narrowest(graph: Any, coupled: Any) -> Any:
     """The same group, numbered by its narrowest convolution.
 
     A Ghost convolution makes two channels of each of its own, which can only go together.

@@ -17,7 +17,6 @@ from calfnet.data.decoded import Frames
 from calfnet.hardware import fastest_dtype
 from calfnet.models.detector import Detector
 from calfnet.models.outputs import RawOutputs
-from calfnet.models.torchvision_models import TorchvisionNetwork
 from calfnet.training.augment import augment
 from calfnet.training.graphs import Autocast, Forward, checked, cuda_graphed
 from calfnet.training.loss import DetectionLoss
@@ -214,7 +213,7 @@ class _YoloLosses(nn.Module):
 
 
 class _TorchvisionLosses(nn.Module):
-    def __init__(self, network: TorchvisionNetwork, autocast: Autocast) -> None:
+    def __init__(self, network: Any, autocast: Autocast) -> None:
         super().__init__()
         self.network, self.autocast = network, autocast
 
