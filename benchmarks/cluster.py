@@ -11,6 +11,7 @@ python -m benchmarks.cluster
 
 import importlib
 import math
+import os
 import random
 import secrets
 import sys
@@ -22,6 +23,7 @@ from typing import Any
 
 import click
 import ray
+from ray.tune.execution.class_cache import DEFAULT_ENV_VARS, ENV_VARS_TO_PROPAGATE
 
 from calfnet.cli.output import table
 from calfnet.data.loading import DEMO_DATA
@@ -78,7 +80,9 @@ def stand_in(
         if stage.export:
             return replace(model, metrics={})
         metrics = scores(cut, parent_epochs[0], stage.fine_tunes) | {"gflops": 12.2 / cut["sp"]}
-        return context.cache.finish(stage.key, replace(model, onnx="", metrics=metrics))
+        # All stand-ins have the same weights, so the cache would answer with another's scores.
+        context.cache.finish(stage.key, output := replace(model, onnx="", metrics=metrics))
+        return output
 
     if stages.run_stage.__name__ != "waiting":
         time.sleep(LOADING * seconds)
@@ -111,7 +115,9 @@ def main(seconds: float) -> None:
     space = plan_space(new_detector("yolov8n-p2", dataset.classes), recipe, profile)
     slots, cache = cluster.slots(cluster.share(math.inf)), logger.cache
     # Real nodes load the libraries side by side, where these workers would share a few cores.
-    load = ray.remote(_load_libraries)
+    # Tune takes only workers that have its own variables.
+    variables = {name: os.environ[name] for name in ENV_VARS_TO_PROPAGATE if name in os.environ}
+    load = ray.remote(runtime_env={"env_vars": DEFAULT_ENV_VARS | variables})(_load_libraries)
     ray.get([load.remote() for _ in range(slots)])
 
     small = weights_file(new_detector("yolov8n", dataset.classes).copy())[:500_000]

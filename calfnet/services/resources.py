@@ -1,6 +1,5 @@
 """The GPUs and cores of a Ray cluster, and each trial's share of them."""
 
-import importlib
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -78,14 +77,6 @@ class Cluster:
             now = survey(ray.nodes(), self.gpus if share.gpus else 0, self.cpus)
             slots = max(1, now.slots(share))
         return slots * (2 if is_autoscaler_v2() else 1)
-
-    def warm_up(self, module: str) -> None:
-        """Have a worker import `module` while the driver prepares. The first trial then gets it.
-
-        Not with GPUs, where an import might start CUDA before Ray has chosen the trial's GPU.
-        """
-        if not ray.cluster_resources().get("GPU"):
-            ray.remote(lambda: bool(importlib.import_module(module))).remote()
 
     def packed(self, load: Callable[[], tuple[Detector, Dataset]], training: Training) -> "Cluster":
         """With as many trials to a GPU as the memory that `load`'s model takes allows."""

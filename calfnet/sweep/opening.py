@@ -32,7 +32,6 @@ def open_sweep(
     connect_ray()
     check_shared(store, tracker)
     cluster = ready_cluster(recipe.resources.gpus, recipe.resources.cpus)
-    cluster.warm_up("calfnet.sweep.runner")
 
     version, data = import_dataset(store, dataset), task.removeprefix("calfnet-")
     settings = {key: asdict(recipe)[key] for key in (*STAGES, "search", "best", "compare")}
