@@ -34,6 +34,9 @@ RECHECK_SECONDS = 5
 WRECKED = 0.1
 # Scores that are this close may differ by chance.
 NOISE = 0.01
+# Once a full round has given a qualifier, a search that fills less of the cluster draws no more.
+# Its last few draws would follow one another, while most of the workers waited.
+LEAST_BUSY = 0.75
 CANNOT_QUALIFY = "it cannot qualify"
 
 
@@ -55,7 +58,7 @@ class PruningSearch(OptunaSearch):
         middle = space.options["sp"][len(space.options["sp"]) // 2]
         self.gentlest["sp"] = between(middle, 0.6, "sp")
         self.opening = [] if sweep.pruned else self._opening_points()
-        self.capacity = slots()
+        self.capacity, self.is_ending = slots(), False
         self.looked: tuple[float, list[Any]] = (0, [])
         sampler = sampler or TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
         self.sampler = _Narrowed(sampler, space, self._first_open)
@@ -72,6 +75,7 @@ class PruningSearch(OptunaSearch):
         running = sum(trial.state == "running" for trial in self.sweep.pruned)
         if running >= self.capacity or not (point := self.open_point()):
             self.looked = time.monotonic(), states
+            self.is_ending |= running < int(LEAST_BUSY * self.capacity) and self._has_answer()
             return None if running else Searcher.FINISHED
         self.sampler.fallback, self.sampler.is_fixed = point, self.is_fixed
         super().suggest(trial_id)
@@ -127,6 +131,13 @@ class PruningSearch(OptunaSearch):
     def limit(self) -> int:
         return self.recipe.search.trials or max(FEWEST_TRIALS, TRIALS_A_SLOT * self.capacity)
 
+    def _has_answer(self) -> bool:
+        """Never for lists that are run whole."""
+        finished = [trial for trial in self.sweep.pruned if trial.weights]
+        qualifies = any(not shortfall(trial.metrics, self.sweep) for trial in finished)
+        narrows = self.recipe.search.early_stopping and self.space.size > self.limit
+        return narrows and qualifies and len(finished) >= self.capacity
+
     def _opening_points(self) -> list[Point]:
         """The most reduced shape, with and without sparsity. Short of time, the gentlest first."""
         options = self.space.options
@@ -147,7 +158,7 @@ class PruningSearch(OptunaSearch):
         finished = [trial for trial in trials if trial.weights]
         is_lost = bool(finished) and all(shortfall(trial.metrics, self.sweep) for trial in finished)
         limit = self.limit * (2 if is_lost and not self.recipe.search.trials else 1)
-        if costly >= limit or len(trials) >= DRAWS_A_TRIAL * self.limit:
+        if self.is_ending or costly >= limit or len(trials) >= DRAWS_A_TRIAL * self.limit:
             return None
         is_covered = self.space.parent(self.gentlest) in [
             t.parent for t in trials if t.state == "running"

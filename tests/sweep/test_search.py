@@ -48,6 +48,19 @@ def test_the_search_grows_with_the_cluster_and_always_tries_no_sparsity():
     assert 0 in {point["sr"] for point in small}
 
 
+def test_a_large_cluster_is_not_kept_waiting_for_a_trickle_of_last_draws(monkeypatch):
+    def fastest(points):
+        return min(
+            each["predicted_ms"] for each in map(surface, points) if each["val_map50"] > 0.89
+        )
+
+    prompt = drawn("search.trials=200", workers=16)
+    monkeypatch.setattr("calfnet.sweep.search.LEAST_BUSY", 0)
+    thorough = drawn("search.trials=200", workers=16)
+    assert len(prompt) < len(thorough) and prompt == thorough[: len(prompt)]
+    assert fastest(prompt) < 1.05 * fastest(thorough)
+
+
 def test_the_papers_grid_is_run_whole():
     points = drawn(recipe="paper")
     assert len({(p["sp"], p["sr"], p["method"]) for p in points}) == 2 * 6 * 5
