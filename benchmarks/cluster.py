@@ -9,9 +9,7 @@ RAY_OVERRIDE_RESOURCES='{"CPU": 32, "GPU": 32}' calfnet up --s3
 python -m benchmarks.cluster
 """
 
-import importlib
 import math
-import os
 import random
 import secrets
 import sys
@@ -23,7 +21,6 @@ from typing import Any
 
 import click
 import ray
-from ray.tune.execution.class_cache import DEFAULT_ENV_VARS, ENV_VARS_TO_PROPAGATE
 
 from calfnet.cli.output import table
 from calfnet.data.loading import DEMO_DATA
@@ -98,11 +95,6 @@ def stand_in(
         context.cache.store.write(f"busy/{context.recipe.name}/{began}", str(waited[0]).encode())
 
 
-def _load_libraries() -> None:
-    importlib.import_module("calfnet.sweep.runner")
-    time.sleep(5)
-
-
 @click.command(help=__doc__)
 @click.option("--seconds", default=4.0, help="Of one epoch of a parent.")
 def main(seconds: float) -> None:
@@ -114,11 +106,6 @@ def main(seconds: float) -> None:
     logger, cluster = open_sweep("benchmark", recipe, dataset, {})
     space = plan_space(new_detector("yolov8n-p2", dataset.classes), recipe, profile)
     slots, cache = cluster.slots(cluster.share(math.inf)), logger.cache
-    # Real nodes load the libraries side by side, where these workers would share a few cores.
-    # Tune takes only workers that have its own variables.
-    variables = {name: os.environ[name] for name in ENV_VARS_TO_PROPAGATE if name in os.environ}
-    load = ray.remote(runtime_env={"env_vars": DEFAULT_ENV_VARS | variables})(_load_libraries)
-    ray.get([load.remote() for _ in range(slots)])
 
     small = weights_file(new_detector("yolov8n", dataset.classes).copy())[:500_000]
     model = Output(

@@ -48,6 +48,7 @@ def test_the_search_grows_with_the_cluster_and_always_tries_no_sparsity():
     assert 0 in {point["sr"] for point in small}
 
 
+@pytest.mark.slow
 def test_a_large_cluster_is_not_kept_waiting_for_a_trickle_of_last_draws(monkeypatch):
     def fastest(points):
         return min(
