@@ -14,6 +14,7 @@ ask_autoscaler("GPU")
 """
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_worker_gives_the_cloud_s_answer_and_ends(tmp_path, pytestconfig):
     kinds = {
         "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},

@@ -142,6 +142,7 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(dataset, change, message):
         stage_dataset(store, dataset.version)
 
 
+@pytest.mark.slow
 def test_an_export_in_s3_is_read_as_a_prefix_a_yaml_or_a_zip(s3_uri, tmp_path):
     bucket, barn = open_store(s3_uri), ultralytics(tmp_path / "barn", stills())
     shutil.make_archive(barn, "zip", barn)
