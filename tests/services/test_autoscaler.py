@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 WAIT = """import functools, sys
