@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -93,6 +94,8 @@ def is_past(deadline: float) -> bool:
 def _trainable(work: Work, threads: int) -> Callable[[Point], None]:
     def trainable(config: Point) -> None:
         torch.set_num_threads(threads)
+        # Numba's lock has a tracking process, which Ray ends before the worker itself.
+        warnings.filterwarnings("ignore", "resource_tracker: process died")
         release_freed_memory()  # That of the worker's last trial, which had another thread.
         attempt(work, config, lambda event: tune.report({"event": event}))
 
