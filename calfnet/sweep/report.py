@@ -83,7 +83,8 @@ def _searched(sweep: Sweep) -> str:
             text = f"sr {trial.settings['sr']:g}"
             axes.annotate(text, point, (0, 6), textcoords="offset points", ha="center", size=7)
     axes.margins(0.18)
-    axes.legend(frameon=False, fontsize=8)
+    if scored:
+        axes.legend(frameon=False, fontsize=8)
     return embedded(axes)
 
 

@@ -25,7 +25,7 @@ def write_video(path, dataset):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as video:
         stream = video.add_stream("libx264", 4)
-        stream.height, stream.width = dataset.samples[0].size
+        stream.codec_context.height, stream.codec_context.width = dataset.samples[0].size
         for sample in dataset.samples[:16]:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(read_image(sample.path))))
         video.mux(stream.encode())
