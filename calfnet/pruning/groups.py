@@ -1,9 +1,8 @@
 """Channels that must be cut together, from Torch-Pruning's dependency graph."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-import lazy_loader
 import torch
 from torch import Tensor, nn
 from ultralytics.nn.modules.block import (
@@ -23,8 +22,9 @@ from calfnet.models.outputs import RawOutputs
 from calfnet.progress import say
 from calfnet.pruning.workload import TRACE_SIZE
 
-# With timm and torchvision, it would cost every worker 130 MB and over a second to load.
-torch_pruning: Any = lazy_loader.load("torch_pruning")
+# It brings timm and torchvision, 130 MB that a process which prunes nothing can do without.
+if TYPE_CHECKING:
+    import torch_pruning
 
 # These reshape or split their channels by a stored width, or cannot be traced, so they are not cut.
 WHOLE_BLOCKS = (
@@ -49,11 +49,13 @@ class ChannelGroup:
 
     width: int
     members: tuple[Member, ...]
-    coupled: Any
+    coupled: "torch_pruning.Group"
 
 
 def channel_groups(network: DetectionModel) -> list[ChannelGroup]:
     """The groups that can be cut: all but the network's outputs and what attention touches."""
+    import torch_pruning
+
     names = {layer: name for name, layer in network.named_modules()}
     head = network.model[-1]
     outputs = {tower[-1] for tower in (*head.cv2, *head.cv3)}
@@ -97,11 +99,15 @@ def channel_groups(network: DetectionModel) -> list[ChannelGroup]:
     return groups
 
 
-def _from_narrowest(graph: Any, coupled: Any) -> Any:
+def _from_narrowest(
+    graph: "torch_pruning.DependencyGraph", coupled: "torch_pruning.Group"
+) -> "torch_pruning.Group":
     """The same group, numbered by its narrowest convolution.
 
     A Ghost convolution makes two channels of each of its own, which can only go together.
     """
+    import torch_pruning
+
     makers = [
         item.dep.layer
         for item in coupled.items

@@ -24,7 +24,7 @@ from calfnet.pruning.calibration import Calibration, calibrate
 from calfnet.pruning.costs import Costs, Plan
 from calfnet.pruning.depth import form_errors, scale_errors, units_of
 from calfnet.pruning.elimination import elimination_order, weakest_blocks
-from calfnet.pruning.groups import ChannelGroup, channel_groups, torch_pruning
+from calfnet.pruning.groups import ChannelGroup, channel_groups
 from calfnet.pruning.ladder import Errors, ladder
 from calfnet.pruning.layers import (
     Moves,
@@ -42,21 +42,21 @@ from calfnet.pruning.surgery import Masks, cut_down
 TOLERANCE = 1.03
 # How finely sp is searched for a latency budget.
 SP_STEP = 1.01
-# Torch-Pruning's classes.
-IMPORTANCE = {
-    "lamp": "LAMPImportance",
-    "slim": "BNScaleImportance",
-    "magnitude": "GroupMagnitudeImportance",
-    # It ranks alike, after a penalty of its own.
-    "depgraph": "GroupMagnitudeImportance",
-    "random": "RandomImportance",
-}
 
 
 def _importance(method: Method, group: ChannelGroup) -> Tensor:
-    # Slim has one threshold for all layers. Scaling by each layer's mean would lift the empty ones.
-    options = {"normalizer": None} if method == "slim" else {}
-    score = getattr(torch_pruning.importance, IMPORTANCE[method])(**options)(group.coupled)
+    from torch_pruning import importance
+
+    criterion = {
+        "lamp": importance.LAMPImportance,
+        # Slim has one threshold for all layers. Scaling by a layer's mean would lift empty ones.
+        "slim": functools.partial(importance.BNScaleImportance, normalizer=None),
+        "magnitude": importance.GroupMagnitudeImportance,
+        # It ranks alike, after a penalty of its own.
+        "depgraph": importance.GroupMagnitudeImportance,
+        "random": importance.RandomImportance,
+    }[method]
+    score = criterion()(group.coupled)
     # Slim has no BatchNorm to read inside an SE block, where the weights' size stands in.
     return _importance("depgraph", group) if score is None else score
 

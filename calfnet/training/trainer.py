@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from calfnet.training.process_group import average, own_images, world_size
 from calfnet.training.settings import Training
 from calfnet.training.sparsity import Sparsity, pulls, scale_step
 from calfnet.training.upsampling import defer_upsampling
+
+if TYPE_CHECKING:
+    from calfnet.models.torchvision_models import TorchvisionNetwork
 
 # Ultralytics' limit on the gradient's norm is 10 for the sum over 64 images.
 CLIP_PER_IMAGE = 10 / 64
@@ -213,7 +216,7 @@ class _YoloLosses(nn.Module):
 
 
 class _TorchvisionLosses(nn.Module):
-    def __init__(self, network: Any, autocast: Autocast) -> None:
+    def __init__(self, network: "TorchvisionNetwork", autocast: Autocast) -> None:
         super().__init__()
         self.network, self.autocast = network, autocast
 
