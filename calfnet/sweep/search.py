@@ -75,7 +75,8 @@ class PruningSearch(OptunaSearch):
         running = sum(trial.state == "running" for trial in self.sweep.pruned)
         if running >= self.capacity or not (point := self.open_point()):
             self.looked = time.monotonic(), states
-            self.is_ending |= running < int(LEAST_BUSY * self.capacity) and self._has_answer()
+            if running < int(LEAST_BUSY * self.capacity) and len(self.finished) >= self.capacity:
+                self.is_ending |= self.narrows and self._has_qualifier()
             return None if running else Searcher.FINISHED
         self.sampler.fallback, self.sampler.is_fixed = point, self.is_fixed
         super().suggest(trial_id)
@@ -131,12 +132,17 @@ class PruningSearch(OptunaSearch):
     def limit(self) -> int:
         return self.recipe.search.trials or max(FEWEST_TRIALS, TRIALS_A_SLOT * self.capacity)
 
-    def _has_answer(self) -> bool:
-        """Never for lists that are run whole."""
-        finished = [trial for trial in self.sweep.pruned if trial.weights]
-        qualifies = any(not shortfall(trial.metrics, self.sweep) for trial in finished)
-        narrows = self.recipe.search.early_stopping and self.space.size > self.limit
-        return narrows and qualifies and len(finished) >= self.capacity
+    @property
+    def narrows(self) -> bool:
+        """Not for lists that are run whole."""
+        return self.recipe.search.early_stopping and self.space.size > self.limit
+
+    @property
+    def finished(self) -> list[Trial]:
+        return [trial for trial in self.sweep.pruned if trial.weights]
+
+    def _has_qualifier(self) -> bool:
+        return any(not shortfall(trial.metrics, self.sweep) for trial in self.finished)
 
     def _opening_points(self) -> list[Point]:
         """The most reduced shape, with and without sparsity. Short of time, the gentlest first."""
@@ -155,15 +161,14 @@ class PruningSearch(OptunaSearch):
         trials = self.sweep.pruned
         costly = sum(trial.state == "running" or "box_loss" in trial.metrics for trial in trials)
         # While none qualifies, one worker keeps to the gentlest parent, and the search gets longer.
-        finished = [trial for trial in trials if trial.weights]
-        is_lost = bool(finished) and all(shortfall(trial.metrics, self.sweep) for trial in finished)
+        is_lost = bool(self.finished) and not self._has_qualifier()
         limit = self.limit * (2 if is_lost and not self.recipe.search.trials else 1)
         if self.is_ending or costly >= limit or len(trials) >= DRAWS_A_TRIAL * self.limit:
             return None
         is_covered = self.space.parent(self.gentlest) in [
             t.parent for t in trials if t.state == "running"
         ]
-        safe = [self.gentlest] * (is_lost and len(finished) > 1 and not is_covered)
+        safe = [self.gentlest] * (is_lost and len(self.finished) > 1 and not is_covered)
         if point := self._first_open([*self.opening, *safe]):
             return point
         self.is_fixed = False
@@ -189,11 +194,11 @@ class PruningSearch(OptunaSearch):
         Accuracy falls as sp rises, so that is where the winner is. Trials from the same parent say
         most about it, and else those of the same shape, and else all.
         """
-        space, finished = self.space, [trial for trial in self.sweep.pruned if trial.weights]
+        space, finished = self.space, self.finished
         kin = [trial for trial in finished if space.shape(trial.settings) == space.shape(point)]
         kin = [trial for trial in kin if trial.parent == space.parent(point)] or kin or finished
         misses = {trial.settings["sp"]: shortfall(trial.metrics, self.sweep) for trial in kin}
-        if not (misses and self.recipe.search.early_stopping) or self.space.size <= self.limit:
+        if not (misses and self.narrows):
             return point["sp"]
         low = max((sp for sp in misses if not misses[sp]), default=0)
         high = min((sp for sp in misses if sp > low), default=WIDEST_GAP * low)
@@ -236,7 +241,7 @@ class PruningSearch(OptunaSearch):
     def _may_win(self, point: Point) -> bool:
         """Not if it is all but a repeat, no faster than the best, or deeper than a clear miss."""
         space, sweep, cost = self.space, self.sweep, cost_name(self.sweep.goal)
-        narrows, best = self.recipe.search.early_stopping, best_of(sweep.pruned, sweep, cost)
+        stops, best = self.recipe.search.early_stopping, best_of(sweep.pruned, sweep, cost)
         for trial in sweep.pruned:
             other, ratio = trial.settings, point["sp"] / trial.settings["sp"]
             if space.shape(other) != space.shape(point):
@@ -244,13 +249,13 @@ class PruningSearch(OptunaSearch):
             is_slow = _over_budget(trial, sweep) or (
                 best and trial.metrics.get(cost, 0) * TIES[cost] >= best.metrics[cost]
             )
-            if narrows and is_slow and ratio < SP_STEP:
+            if stops and is_slow and ratio < SP_STEP:
                 return False
             is_same = all(other[key] == point[key] for key in point if key != "sp")
             if is_same and 1 / SP_STEP < ratio < SP_STEP:
                 return False
             is_miss = _is_clear_miss(trial, sweep) or trial.reason.startswith(CANNOT_QUALIFY)
-            if narrows and is_same and is_miss and ratio > 1:
+            if stops and is_same and is_miss and ratio > 1:
                 return False
             # A far miss also rules out somewhat gentler cuts, and those after more sparsity.
             miss = shortfall(trial.metrics, sweep) if trial.weights else 0
@@ -259,7 +264,7 @@ class PruningSearch(OptunaSearch):
                 and other == point | {k: other[k] for k in ("sp", "sr")}
                 and other["sr"] < point["sr"]
             )
-            if narrows and is_kin and miss > NOISE and math.log(ratio) > -miss / STEEPEST_LOSS:
+            if stops and is_kin and miss > NOISE and math.log(ratio) > -miss / STEEPEST_LOSS:
                 return False
         return True
 
